@@ -1,0 +1,110 @@
+//! Everyday commands on Nodes.
+
+use nodeagent_fleet::{
+    Cluster, drain,
+    nodes::{Summary, skew},
+};
+use nodeagent_proto::{Code, Plan, Problem, Progress, Result, printable};
+
+use crate::{
+    args::{ChangingNodes, DrainFlags, Global, Nodes},
+    failure::{Exit, Failure, Outcome, interrupt},
+    render::{self, table},
+    ui::{Ui, to_stderr},
+};
+
+impl DrainFlags {
+    pub fn options(&self) -> drain::Options {
+        drain::Options {
+            force: self.force,
+            ignore_daemonsets: self.ignore_daemonsets,
+            delete_emptydir_data: self.delete_emptydir_data,
+            disable_eviction: self.disable_eviction,
+            grace_period_seconds: self.grace_period.try_into().ok(),
+            timeout_seconds: self.timeout,
+            pod_selector: self.pod_selector.clone(),
+            skip_wait_for_delete_seconds: self.skip_wait_for_delete_timeout,
+        }
+    }
+}
+
+pub async fn nodes(nodes: &Nodes, global: &Global, ui: &Ui) -> Result<()> {
+    let cluster = global.cluster().await?;
+    let (apiserver, nodes) = tokio::try_join!(cluster.version(), nodes.resolve(&cluster))?;
+    let row = |node: &Summary| {
+        let skew = node.kubelet_version.and_then(|kubelet| skew(kubelet, apiserver));
+        ui.set_for(&node.name, "summary", node);
+        ui.set_for(&node.name, "skew", &skew);
+        let cells = [Some(node.roles.join(",")), node.address.clone(), node.kubelet_version.map(String::from), skew];
+        let cells = cells.map(|cell| cell.filter(|text| !text.is_empty()).unwrap_or("-".into()));
+        [node.name.clone(), render::status::node_status(node)].into_iter().chain(cells).collect()
+    };
+    ui.set("apiserver_version", apiserver);
+    ui.print(&table(
+        &["NODE", "STATUS", "ROLES", "ADDRESS", "KUBELET", &format!("SKEW FROM {apiserver}")],
+        nodes.iter().map(row),
+    ));
+    Ok(())
+}
+
+async fn select(nodes: &Nodes, global: &Global) -> Outcome<(Cluster, Vec<Summary>)> {
+    let select = async {
+        nodes.check_given()?;
+        let cluster = global.cluster().await?;
+        nodes.resolve(&cluster).await.map(|nodes| (cluster, nodes))
+    };
+    select.await.map_err(Failure::refused)
+}
+
+/// Evicts nothing, so it does not ask.
+pub async fn set_cordon(cordoned: bool, changing: &ChangingNodes, global: &Global, ui: &Ui) -> Outcome {
+    let (cluster, nodes) = select(&changing.nodes, global).await?;
+    for Summary { name, cordoned: was_cordoned, .. } in &nodes {
+        let changed = match (changing.consent.dry_run, cordoned) {
+            (true, _) => Ok(*was_cordoned != cordoned),
+            (false, true) => nodeagent_fleet::cordon(&cluster, name).await,
+            (false, false) => nodeagent_fleet::uncordon(&cluster, name).await,
+        };
+        let changed = changed.map_err(|problem| Failure::failed(problem).on(name))?;
+        let tense = if !changed {
+            "already "
+        } else if changing.consent.dry_run {
+            "would be "
+        } else {
+            ""
+        };
+        ui.print(&format!("{name} {tense}{}", if cordoned { "cordoned" } else { "uncordoned" }));
+        ui.set_for(name, "changed", changed);
+    }
+    Ok(())
+}
+
+pub async fn drain(changing: &ChangingNodes, flags: &DrainFlags, global: &Global, ui: &Ui) -> Outcome {
+    let ((cluster, nodes), options) = (select(&changing.nodes, global).await?, flags.options());
+    let mut blocked = None;
+    for Summary { name, .. } in &nodes {
+        let mut plan = Plan::new(format!("cordon and drain {name}"));
+        drain::preview(&cluster, name, &options, &mut plan)
+            .await
+            .map_err(|problem| Failure::refused(problem).on(name))?;
+        ui.preview(&render::plan::plan(None, &plan, &Progress::default()));
+        blocked = blocked.or(plan.check_runnable().err().map(|problem| Failure::refused(problem).on(name)));
+        ui.set_for(name, "plan", plan);
+    }
+    blocked.map_or(Ok(()), Err)?;
+    if !ui.agree(changing.consent)? {
+        return Ok(());
+    }
+    let names: Vec<_> = nodes.iter().map(|node| node.name.clone()).collect();
+    let on_drained = |name: &str, removed: Vec<String>| {
+        ui.print(&format!("{name} drained: {} pods removed", removed.len()));
+        ui.set_for(name, "removed", removed);
+    };
+    tokio::select! {
+        drained = drain::drain(&cluster, &names, &options, |text| to_stderr(&printable(text)), on_drained) => drained.map_err(Failure::failed),
+        () = interrupt() => {
+            let problem = Problem::new(Code::Cancelled, "interrupted").state("still cordoned, and pods that were evicted are still ending");
+            Err(Failure::new(Exit::Interrupted, problem.remedy(format!("run the same command to finish, or `nodeagent uncordon {}`", names.join(" ")))))
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! Commands that read from agents.
+
+use std::io::Write;
+
+use futures::{StreamExt, TryStreamExt};
+use nodeagent_daemon::Host;
+use nodeagent_proto::{Code, Problem, Result, Status, Unavailable, Unit, printable};
+
+use crate::{
+    args::{Global, Targets},
+    failure::{Failure, Outcome},
+    render::{self, table},
+    targets::{Target, only},
+    ui::{self, Ui},
+};
+
+const AT_ONCE: usize = 64;
+
+/// Asks every target at once, lets `show` present the answers, and then reports the targets that gave none.
+pub async fn ask_all<T: serde::Serialize>(
+    (targets, global, ui): (&Targets, &Global, &Ui),
+    key: &str,
+    ask: impl AsyncFn(&Target) -> Result<T>,
+    show: impl FnOnce(&[(&str, T)]) -> String,
+) -> Outcome {
+    let targets = targets.to_read(global).await.map_err(Failure::failed)?;
+    let replies: Vec<_> = futures::stream::iter(&targets).map(|target| ask(target)).buffered(AT_ONCE).collect().await;
+    let (mut answers, mut failures) = (Vec::new(), Vec::new());
+    for (Target { name, .. }, reply) in targets.iter().zip(replies) {
+        match reply {
+            Ok(answer) => {
+                ui.set_for(name, key, &answer);
+                answers.push((&**name, answer));
+            }
+            Err(problem) => {
+                ui.set_for(name, "error", &problem);
+                failures.push((name, problem));
+            }
+        }
+    }
+    if !answers.is_empty() {
+        ui.print(&show(&answers));
+    }
+    let Some((name, last)) = failures.pop() else { return Ok(()) };
+    failures.iter().for_each(|(name, problem)| ui::report(Some(name), problem));
+    Err(Failure::failed(last).on(name))
+}
+
+/// With no daemon on this machine, the command looks for itself.
+async fn status_of(target: &Target) -> Result<Status> {
+    match target.client.clone()?.status().await {
+        Err(problem) if target.is_local && problem.code == Code::Unreachable => {
+            let mut status = Host::this_machine().status().await;
+            let rights = if nix::unistd::geteuid().is_root() { "" } else { ", without root" };
+            let missing = |part: &str, reason: String| Unavailable { part: part.into(), reason };
+            status.unavailable.push(missing("agent", format!("it is not running, so this was read directly{rights}")));
+            status.unavailable.push(missing("operation", "only the agent knows".into()));
+            Ok(status)
+        }
+        reply => reply,
+    }
+}
+
+/// Picks one part of the status, which fails if the agent could not read it.
+async fn part_of<T>(target: &Target, part: &str, pick: impl FnOnce(Status) -> T) -> Result<T> {
+    let status = status_of(target).await?;
+    match status.unavailable.iter().find(|missing| missing.part == part) {
+        Some(missing) => Err(Problem::failed(&missing.reason)),
+        None => Ok(pick(status)),
+    }
+}
+
+pub async fn status(targets: &Targets, global: &Global, ui: &Ui) -> Outcome {
+    let is_list = targets.nodes.all || targets.nodes.selector.is_some();
+    let show = |answers: &[(&str, Status)]| match answers {
+        [(name, status)] if !is_list => render::status::screen(name, status),
+        _ => table(&render::status::COLUMNS, answers.iter().map(|(name, status)| render::status::row(name, status))),
+    };
+    ask_all((targets, global, ui), "status", status_of, show).await
+}
+
+pub async fn service(unit: Unit, targets: &Targets, global: &Global, ui: &Ui) -> Outcome {
+    let ask = async |target: &Target| part_of(target, "services", |status| status.service(unit).cloned()).await;
+    ask_all((targets, global, ui), "service", ask, |answers| {
+        let rows = answers.iter().map(|(name, found)| {
+            vec![(*name).into(), unit.to_string(), found.iter().map(render::status::service).collect()]
+        });
+        table(&["NODE", "UNIT", "STATE"], rows)
+    })
+    .await
+}
+
+pub async fn packages(targets: &Targets, global: &Global, ui: &Ui) -> Outcome {
+    let ask = async |target: &Target| part_of(target, "packages", |status| status.packages).await;
+    ask_all((targets, global, ui), "packages", ask, |answers| {
+        let rows = answers.iter().flat_map(|(name, packages)| {
+            let rows = packages.iter().map(|found| {
+                vec![(*name).into(), found.name.clone(), found.version.clone(), render::status::hold(found)]
+            });
+            rows.chain(packages.is_empty().then(|| vec![(*name).into(), "none".into()]))
+        });
+        table(&["NODE", "PACKAGE", "VERSION", "HOLD"], rows)
+    })
+    .await
+}
+
+pub async fn logs(unit: Unit, lines: u32, follow: bool, targets: &Targets, global: &Global, ui: &Ui) -> Outcome {
+    if !follow {
+        let ask = async |target: &Target| {
+            let bytes = target.client.clone()?.logs(unit, lines, false).await?.try_concat().await?;
+            Ok(String::from_utf8_lossy(&bytes).lines().map(str::to_owned).collect::<Vec<_>>())
+        };
+        let show = |answers: &[(&str, Vec<String>)]| {
+            answers.iter().map(|(_, lines)| lines.join("\n")).collect::<Vec<_>>().join("\n\n")
+        };
+        return ask_all((targets, global, ui), "lines", ask, show).await;
+    }
+    if ui.is_json() {
+        return Err(Failure::failed(Problem::invalid(
+            "--follow never ends, so it cannot be one JSON document",
+            "leave out one of the two",
+        )));
+    }
+    let follow = async {
+        let target = only(targets.to_read(global).await?, "--follow takes one")?;
+        let mut chunks = std::pin::pin!(target.client?.logs(unit, lines, true).await?);
+        let mut pending = Vec::new();
+        while let Some(chunk) = chunks.try_next().await? {
+            pending.extend(chunk);
+            // Only whole lines, so that no character is cut in two.
+            let whole: Vec<_> =
+                pending.drain(..pending.iter().rposition(|byte| *byte == b'\n').map_or(0, |end| end + 1)).collect();
+            if write!(std::io::stdout(), "{}", printable(&String::from_utf8_lossy(&whole))).is_err() {
+                return Ok(());
+            }
+        }
+        Err(Problem::new(Code::Unreachable, "the agent ended the log").remedy("run the command again"))
+    };
+    follow.await.map_err(Failure::failed)
+}

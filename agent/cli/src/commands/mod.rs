@@ -1,0 +1,57 @@
+//! One function for each command.
+
+mod change;
+mod cluster;
+mod etcd;
+mod look;
+mod operations;
+mod setup;
+mod upgrade;
+
+use nodeagent_proto::{Intent, ServiceAction};
+
+use crate::{
+    args::{Changing, Command, EtcdCommand, Global, NetworkCommand, PackagesCommand, ServiceArgs, ServiceCommand},
+    failure::{Failure, Outcome},
+    ui::Ui,
+};
+
+pub async fn run(command: Command, global: &Global, ui: &Ui) -> Outcome {
+    let change = async |intent: Intent, changing: Changing| change::run(intent.into(), &changing, global, ui).await;
+    let service =
+        async |action, ServiceArgs { unit, changing }| change(Intent::Service { action, unit }, changing).await;
+    match command {
+        Command::Init => setup::init(ui).map_err(Failure::failed),
+        Command::Identity(command) => setup::issue(command, ui).map_err(Failure::refused),
+        Command::Install { identity, consent, .. } => setup::install(identity.as_deref(), consent, ui).await,
+        Command::Serve => nodeagent_daemon::serve().await.map_err(Failure::failed),
+        Command::Completions { shell } => setup::completions(shell, ui),
+        Command::Status(targets) => look::status(&targets, global, ui).await,
+        Command::Logs { unit, follow, lines, targets } => look::logs(unit, lines, follow, &targets, global, ui).await,
+        Command::Service(ServiceCommand::Status { unit, targets }) => look::service(unit, &targets, global, ui).await,
+        Command::Service(ServiceCommand::Start(args)) => service(ServiceAction::Start, args).await,
+        Command::Service(ServiceCommand::Stop(args)) => service(ServiceAction::Stop, args).await,
+        Command::Service(ServiceCommand::Restart(args)) => service(ServiceAction::Restart, args).await,
+        Command::Service(ServiceCommand::Enable(args)) => service(ServiceAction::Enable, args).await,
+        Command::Service(ServiceCommand::Disable(args)) => service(ServiceAction::Disable, args).await,
+        Command::Packages(PackagesCommand::List(targets)) => look::packages(&targets, global, ui).await,
+        Command::Packages(PackagesCommand::Pin { version, changing }) => {
+            change(Intent::PinPackages { version }, changing).await
+        }
+        Command::Packages(PackagesCommand::Unpin(changing)) => change(Intent::UnpinPackages {}, changing).await,
+        Command::Reset(changing) => change(Intent::Reset {}, changing).await,
+        Command::Join(join) => change::join(&join, global, ui).await,
+        Command::Network(NetworkCommand::Clean(changing)) => change(Intent::CleanNetwork {}, changing).await,
+        Command::Etcd(EtcdCommand::Snapshot { out, changing }) => {
+            etcd::snapshot(out.as_deref(), &changing, global, ui).await
+        }
+        Command::Etcd(EtcdCommand::Verify { file, targets }) => etcd::verify(&file, &targets, global, ui).await,
+        Command::Operations(command) => operations::run(command, global, ui).await,
+        Command::Nodes(nodes) => cluster::nodes(&nodes, global, ui).await.map_err(Failure::failed),
+        Command::Cordon(changing) => cluster::set_cordon(true, &changing, global, ui).await,
+        Command::Uncordon(changing) => cluster::set_cordon(false, &changing, global, ui).await,
+        Command::Drain { changing, drain } => cluster::drain(&changing, &drain, global, ui).await,
+        Command::Upgrade(args) => upgrade::upgrade(&args, global, ui).await,
+        Command::Rollback { changing, care } => upgrade::rollback(&changing, &care, global, ui).await,
+    }
+}

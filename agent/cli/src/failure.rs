@@ -1,0 +1,62 @@
+//! A command's failure: the problem, the node, and the exit code.
+
+use nodeagent_proto::{Code, Problem, State};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Exit {
+    Failed = 1,
+    Usage = 2,
+    Refused = 3,
+    RolledBack = 5,
+    Interrupted = 130,
+}
+
+#[derive(Debug)]
+pub struct Failure {
+    pub problem: Problem,
+    pub node: Option<String>,
+    pub exit: Exit,
+}
+
+pub type Outcome<T = ()> = Result<T, Box<Failure>>;
+
+impl Failure {
+    pub fn new(exit: Exit, problem: Problem) -> Box<Self> {
+        Box::new(Self { problem, node: None, exit })
+    }
+
+    pub fn failed(problem: Problem) -> Box<Self> {
+        Self::new(if problem.code == Code::InvalidInput { Exit::Usage } else { Exit::Failed }, problem)
+    }
+
+    /// For whatever goes wrong before a command's first change.
+    pub fn refused(problem: Problem) -> Box<Self> {
+        let exit = if problem.code == Code::InvalidInput { Exit::Usage } else { Exit::Refused };
+        Self::new(exit, problem.state("nothing was changed"))
+    }
+
+    pub fn ended(state: State, problem: Problem) -> Box<Self> {
+        let exit = match state {
+            State::Refused => Exit::Refused,
+            State::RolledBack => Exit::RolledBack,
+            _ => Exit::Failed,
+        };
+        Self::new(exit, problem)
+    }
+
+    pub fn on(mut self: Box<Self>, node: &str) -> Box<Self> {
+        self.node = Some(node.to_owned());
+        self
+    }
+}
+
+/// Completes at Ctrl-C or SIGTERM.
+pub async fn interrupt() {
+    use tokio::signal::unix::{SignalKind, signal};
+    match (signal(SignalKind::interrupt()), signal(SignalKind::terminate())) {
+        (Ok(mut interrupt), Ok(mut terminate)) => {
+            tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }
+        }
+        _ => std::future::pending().await,
+    }
+}

@@ -1,0 +1,27 @@
+//! The `nodeagent` command: arguments and rendering only.
+
+mod args;
+mod commands;
+mod failure;
+mod render;
+mod targets;
+mod ui;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+fn main() -> ExitCode {
+    let cli = args::Cli::parse();
+    let ui = ui::Ui::new(cli.global.output);
+    // Two threads are plenty, and a daemon on a large machine should not have one for each core.
+    let outcome = match tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build() {
+        Ok(runtime) => {
+            let outcome = runtime.block_on(commands::run(cli.command, &cli.global, &ui));
+            runtime.shutdown_background();
+            outcome
+        }
+        Err(error) => Err(failure::Failure::failed(nodeagent_proto::Problem::failed(error))),
+    };
+    ui.finish(outcome)
+}

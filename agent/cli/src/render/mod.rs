@@ -1,0 +1,38 @@
+//! Values as text for people.
+
+mod live;
+pub mod plan;
+pub mod status;
+
+use jiff::{SignedDuration, Timestamp};
+pub use live::Live;
+use nodeagent_proto::printable;
+
+pub fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
+    let mut table = comfy_table::Table::new();
+    table.load_style(comfy_table::presets::NOTHING);
+    if !header.is_empty() {
+        table.set_header(header);
+    }
+    table.add_rows(rows.into_iter().map(|row| row.iter().map(|cell| printable(cell)).collect::<Vec<_>>()));
+    for column in table.column_iter_mut() {
+        column.set_padding((0, 2));
+    }
+    table.trim_fmt()
+}
+
+pub fn bytes(count: u64) -> String {
+    indicatif::HumanBytes(count).to_string()
+}
+
+/// In the largest unit that gives at least two of it.
+pub fn rough(duration: SignedDuration) -> String {
+    let seconds = duration.as_secs().abs();
+    let units = [(365 * 86400, "years"), (86400, "days"), (3600, "h"), (60, "min")];
+    let (length, name) = units.into_iter().find(|(length, _)| seconds >= 2 * length).unwrap_or((1, "s"));
+    format!("{} {name}", seconds / length)
+}
+
+pub fn since(time: Timestamp) -> String {
+    rough(Timestamp::now().duration_since(time))
+}

@@ -1,0 +1,127 @@
+//! From names, selectors and addresses to agents.
+
+use std::path::{Path, PathBuf};
+
+use nodeagent_client::Client;
+use nodeagent_fleet::{
+    Agents, Cluster,
+    nodes::{self, Summary},
+};
+use nodeagent_pki::Identity;
+use nodeagent_proto::{Code, LOCAL_SOCKET, Problem, Result};
+
+use crate::args::{Global, Nodes, Targets};
+
+pub struct Target {
+    pub name: String,
+    pub is_local: bool,
+    /// A node that has no address is one row's problem, not the whole command's.
+    pub client: Result<Client>,
+    /// How a later command names it.
+    pub spelling: String,
+}
+
+pub fn home() -> PathBuf {
+    let set = |name: &str| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    set("NODEAGENT_HOME").unwrap_or_else(|| std::env::home_dir().unwrap_or_default().join(".config/nodeagent"))
+}
+
+impl Global {
+    pub async fn cluster(&self) -> Result<Cluster> {
+        Cluster::connect(self.kubeconfig.as_deref(), self.context.as_deref()).await
+    }
+
+    pub fn fleet(&self) -> Result<Agents> {
+        let home = home();
+        if !Identity::exists(&home) {
+            return Err(Problem::new(Code::Certificate, format!("there is no identity in {}", home.display()))
+                .remedy("point NODEAGENT_HOME at yours, or start a new fleet with `nodeagent init`"));
+        }
+        Ok(Agents { identity: Identity::load(&home)?, addresses: self.agents.iter().cloned().collect() })
+    }
+}
+
+impl Nodes {
+    pub fn is_empty(&self) -> bool {
+        self.names.is_empty() && self.selector.is_none() && !self.all
+    }
+
+    pub fn unique_names(&self) -> Vec<String> {
+        let mut seen = std::collections::HashSet::new();
+        self.names.iter().filter(|name| seen.insert(*name)).cloned().collect()
+    }
+
+    /// With nothing named, every node.
+    pub async fn resolve(&self, cluster: &Cluster) -> Result<Vec<Summary>> {
+        let names = self.unique_names();
+        let found = match names.as_slice() {
+            [] => nodes::list(cluster, self.selector.as_deref()).await?,
+            names => futures::future::try_join_all(names.iter().map(|name| nodes::get(cluster, name))).await?,
+        };
+        Ok(found.iter().map(Summary::of).collect())
+    }
+
+    pub fn check_given(&self) -> Result<()> {
+        if self.is_empty() {
+            Err(Problem::invalid("no node is named", "give a node's name, -l SELECTOR or --all"))
+        } else {
+            Ok(())
+        }
+    }
+}
+
+impl Targets {
+    pub fn is_empty(&self, global: &Global) -> bool {
+        self.nodes.is_empty() && global.agents.is_empty() && !self.local
+    }
+
+    /// With no target, a reading command looks at this machine.
+    pub async fn to_read(&self, global: &Global) -> Result<Vec<Target>> {
+        if self.local && !global.agents.is_empty() {
+            return Err(Problem::invalid("--local and --agent name different machines", "give one of them"));
+        }
+        if self.local || self.is_empty(global) {
+            let name = nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned();
+            return Ok(vec![Target {
+                name,
+                is_local: true,
+                client: Client::local(Path::new(LOCAL_SOCKET)),
+                spelling: "--local".into(),
+            }]);
+        }
+        let fleet = global.fleet()?;
+        let names =
+            if self.nodes.is_empty() { fleet.addresses.keys().cloned().collect() } else { self.nodes.unique_names() };
+        let (direct, in_cluster): (Vec<_>, Vec<_>) =
+            names.into_iter().partition(|name| fleet.addresses.contains_key(name));
+        let mut found: Vec<_> = direct.into_iter().map(|name| (name, None)).collect();
+        if found.is_empty() || !in_cluster.is_empty() {
+            let nodes = Nodes { names: in_cluster, ..self.nodes.clone() }.resolve(&global.cluster().await?).await?;
+            found.extend(nodes.into_iter().map(|node| (node.name, node.address)));
+        }
+        let target = |(name, address): (String, Option<String>)| Target {
+            client: fleet.client(&name, address.as_deref()),
+            is_local: false,
+            spelling: fleet.addresses.get(&name).map_or(name.clone(), |address| format!("--agent {name}={address}")),
+            name,
+        };
+        Ok(found.into_iter().map(target).collect())
+    }
+
+    /// A changing command never guesses its target.
+    pub async fn to_change(&self, global: &Global) -> Result<Vec<Target>> {
+        if self.is_empty(global) {
+            let remedy = "give a node's name, -l SELECTOR, --all or --agent NAME=ADDRESS; for this machine, --local";
+            return Err(Problem::blocked("no target is named", remedy));
+        }
+        self.to_read(global).await
+    }
+}
+
+pub fn only<T>(mut found: Vec<T>, why: &str) -> Result<T> {
+    let count = found.len();
+    found
+        .pop()
+        .filter(|_| count == 1)
+        .ok_or_else(|| Problem::invalid(format!("{count} nodes are selected, and {why}"), "name one"))
+}

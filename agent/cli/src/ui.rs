@@ -1,0 +1,119 @@
+//! All output. Text from nodes and pods passes through `printable` here, so none of it can steer a terminal.
+
+use std::{
+    io::{IsTerminal, Write},
+    process::ExitCode,
+    sync::{Mutex, PoisonError},
+};
+
+use console::style;
+use nodeagent_proto::{Code, Problem, printable};
+use serde_json::{Map, Value, json};
+
+use crate::{
+    args::{Consent, Format},
+    failure::{Failure, Outcome},
+};
+
+pub struct Ui {
+    format: Format,
+    /// What `-o json` prints at the end.
+    document: Mutex<Map<String, Value>>,
+}
+
+/// A closed pipe must not stop an upgrade halfway, so write errors are ignored.
+pub fn to_stderr(text: &str) {
+    let _ = writeln!(std::io::stderr(), "{text}");
+}
+
+/// Indents the lines after the first.
+pub fn hanging(text: &str, width: usize) -> String {
+    text.replace('\n', &format!("\n{}", " ".repeat(width)))
+}
+
+pub fn report(node: Option<&str>, problem: &Problem) {
+    let subject = node.map(|node| format!("{node}: ")).unwrap_or_default();
+    to_stderr(&format!(
+        "{} {}",
+        style("error:").red().bold().for_stderr(),
+        hanging(&printable(&format!("{subject}{problem}")), 7)
+    ));
+    for (label, text) in [("state:", &problem.state), (" next:", &problem.remedy)] {
+        if let Some(text) = text {
+            to_stderr(&format!("{} {}", style(label).bold().for_stderr(), hanging(&printable(text), 7)));
+        }
+    }
+}
+
+impl Ui {
+    pub fn new(format: Format) -> Self {
+        Self { format, document: Mutex::default() }
+    }
+
+    pub fn is_json(&self) -> bool {
+        self.format == Format::Json
+    }
+
+    /// A result for people. The JSON document stands in for it.
+    pub fn print(&self, text: &str) {
+        if !self.is_json() {
+            let _ = writeln!(std::io::stdout(), "{}", printable(text.trim_end()));
+        }
+    }
+
+    /// Something to read before agreeing, so it is shown in either format.
+    pub fn preview(&self, text: &str) {
+        if self.is_json() { to_stderr(&printable(text)) } else { self.print(text) }
+    }
+
+    pub fn set(&self, key: &str, value: impl serde::Serialize) {
+        self.document.lock().unwrap_or_else(PoisonError::into_inner).insert(key.into(), json!(value));
+    }
+
+    /// Sets a field of one node's entry in the document.
+    pub fn set_for(&self, node: &str, key: &str, value: impl serde::Serialize) {
+        let mut document = self.document.lock().unwrap_or_else(PoisonError::into_inner);
+        let Some(nodes) = document.entry("nodes").or_insert(json!([])).as_array_mut() else { return };
+        match nodes.iter_mut().rfind(|entry| entry["node"] == node) {
+            Some(entry) => entry[key] = json!(value),
+            None => nodes.push(json!({"node": node, key: value})),
+        }
+    }
+
+    /// Whether to go on: false for a dry run, and a refusal if the answer is not yes.
+    pub fn agree(&self, consent: Consent) -> Outcome<bool> {
+        if consent.dry_run || consent.yes {
+            return Ok(!consent.dry_run);
+        }
+        if !std::io::stdin().is_terminal() {
+            return Err(Failure::refused(Problem::blocked(
+                "there is no terminal to ask for confirmation on",
+                "add --yes",
+            )));
+        }
+        let _ = write!(std::io::stderr(), "\nProceed? [y/N] ");
+        let mut answer = String::new();
+        let _ = std::io::stdin().read_line(&mut answer);
+        if ["y", "yes"].contains(&&*answer.trim().to_lowercase()) {
+            return Ok(true);
+        }
+        Err(Failure::refused(Problem::new(Code::Cancelled, "the plan was not confirmed")))
+    }
+
+    pub fn finish(self, outcome: Outcome) -> ExitCode {
+        if let Err(failure) = &outcome {
+            report(failure.node.as_deref(), &failure.problem);
+            let mut error = json!(failure.problem);
+            error["node"] = json!(failure.node);
+            self.set("error", error);
+        }
+        if self.is_json() {
+            let _ = writeln!(
+                std::io::stdout(),
+                "{:#}",
+                Value::Object(self.document.into_inner().unwrap_or_else(PoisonError::into_inner))
+            );
+        }
+        outcome.map_or_else(|failure| ExitCode::from(failure.exit as u8), |()| ExitCode::SUCCESS)
+    }
+}

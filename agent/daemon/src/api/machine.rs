@@ -1,0 +1,76 @@
+//! Routes that look at the machine.
+
+use std::{convert::Infallible, path::PathBuf, sync::Arc};
+
+use axum::{
+    Json,
+    body::Body,
+    extract::{Path, Query, State},
+    http::header::CONTENT_TYPE,
+    response::IntoResponse,
+};
+use futures::StreamExt;
+use nodeagent_host::{etcd, files, kubelet};
+use nodeagent_proto::{Code, Context, Probe, ProbeResult, Problem, Result, Snapshot, Status, Unit};
+use serde::Deserialize;
+
+use super::Reply;
+use crate::Agent;
+
+pub async fn status(State(agent): State<Arc<Agent>>) -> Json<Status> {
+    Json(agent.status().await)
+}
+
+/// The runtime's own word on what runs: a pod's status in the cluster can be stale.
+pub async fn running_containers(State(agent): State<Arc<Agent>>) -> Reply<Json<Vec<String>>> {
+    let pods = agent.host.runtime.pods(&kubelet::cri_socket(&agent.host.paths)).await?;
+    Ok(Json(pods.into_iter().flat_map(|pod| pod.running_containers).collect()))
+}
+
+#[derive(Deserialize)]
+pub struct LogOptions {
+    lines: Option<u32>,
+    #[serde(default)]
+    follow: bool,
+}
+
+pub async fn logs(
+    State(agent): State<Arc<Agent>>,
+    Path(unit): Path<Unit>,
+    Query(options): Query<LogOptions>,
+) -> Reply<impl IntoResponse> {
+    let lines = agent.host.services.logs(unit, options.lines.unwrap_or(100), options.follow).await?;
+    let lines = lines.map(|line| Ok::<_, Infallible>(line + "\n")).take_until(agent.stopping.clone().cancelled_owned());
+    Ok(([(CONTENT_TYPE, "text/plain; charset=utf-8")], Body::from_stream(lines)))
+}
+
+pub async fn probe(State(agent): State<Arc<Agent>>, Json(probe): Json<Probe>) -> Reply<Json<ProbeResult>> {
+    Ok(Json(ProbeResult { reachable: agent.host.network.answers_echo(probe.address).await? }))
+}
+
+/// The name is only ever compared with what the directory lists, so it cannot lead out of it.
+fn stored_snapshot(agent: &Agent, name: &str) -> Result<PathBuf> {
+    let stored = files::list(&agent.state.snapshots())?;
+    stored.iter().find(|path| files::name_of(path) == name).cloned().ok_or_else(|| {
+        let names: Vec<_> = stored.iter().map(|path| files::name_of(path)).collect();
+        let remedy = if names.is_empty() {
+            "take one with `nodeagent etcd snapshot`".into()
+        } else {
+            format!("it has {}", names.join(", "))
+        };
+        Problem::new(Code::NotFound, format!("this node has no snapshot {name:?}")).remedy(remedy)
+    })
+}
+
+pub async fn verify_snapshot(State(agent): State<Arc<Agent>>, Path(name): Path<String>) -> Reply<Json<Snapshot>> {
+    let path = stored_snapshot(&agent, &name)?;
+    Ok(Json(files::blocking(move || etcd::verify(&path)).await?))
+}
+
+pub async fn download_snapshot(State(agent): State<Arc<Agent>>, Path(name): Path<String>) -> Reply<impl IntoResponse> {
+    let file = tokio::fs::File::open(stored_snapshot(&agent, &name)?).await.context("opening the snapshot")?;
+    Ok((
+        [(CONTENT_TYPE, "application/octet-stream")],
+        Body::from_stream(tokio_util::io::ReaderStream::with_capacity(file, 1 << 16)),
+    ))
+}

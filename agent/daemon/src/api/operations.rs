@@ -1,0 +1,132 @@
+//! Routes that plan, start and follow operations.
+
+use std::{sync::Arc, time::Duration};
+
+use axum::{
+    Extension, Json,
+    extract::{Path, Query, State},
+    http::{HeaderMap, StatusCode, header::LOCATION},
+    response::{
+        IntoResponse,
+        sse::{self, KeepAlive, Sse},
+    },
+};
+use futures::{StreamExt, stream};
+use nodeagent_proto::{Change, Claim, Operation, OperationRequest, Plan, Problem, Result};
+use serde::Deserialize;
+
+use super::{Access, Caller, Reply};
+use crate::Agent;
+
+fn header<'a>(headers: &'a HeaderMap, name: &str) -> Result<Option<&'a str>> {
+    let usable =
+        |value: &'a axum::http::HeaderValue| value.to_str().ok().filter(|text| (1..=200).contains(&text.len()));
+    let refuse = || Problem::invalid(format!("the {name} header is not usable"), "send 1 to 200 ASCII characters");
+    headers.get(name).map(|value| usable(value).ok_or_else(refuse)).transpose()
+}
+
+pub async fn plan(
+    State(agent): State<Arc<Agent>>,
+    Extension(caller): Extension<Caller>,
+    Json(request): Json<OperationRequest>,
+) -> Reply<Json<Plan>> {
+    caller.require(Access::needed_for(&request.intent))?;
+    Ok(Json(agent.plan(&request).await?))
+}
+
+pub async fn claim(State(agent): State<Arc<Agent>>, Json(claim): Json<Claim>) -> Reply<Json<Claim>> {
+    agent.store()?.claim(&claim)?;
+    Ok(Json(claim))
+}
+
+pub async fn submit(
+    State(agent): State<Arc<Agent>>,
+    Extension(caller): Extension<Caller>,
+    headers: HeaderMap,
+    Json(request): Json<OperationRequest>,
+) -> Reply<impl IntoResponse> {
+    caller.require(Access::needed_for(&request.intent))?;
+    let operation = agent.submit(request, header(&headers, "Idempotency-Key")?, &caller.name).await?;
+    Ok((StatusCode::ACCEPTED, [(LOCATION, format!("/v1/operations/{}", operation.id))], Json(operation)))
+}
+
+#[derive(Deserialize)]
+pub struct ListOptions {
+    limit: Option<usize>,
+    /// Only the operation that was submitted with this idempotency key.
+    key: Option<String>,
+}
+
+pub async fn list(State(agent): State<Arc<Agent>>, Query(options): Query<ListOptions>) -> Reply<Json<Vec<Operation>>> {
+    let store = agent.store()?;
+    let entries = match options.key {
+        Some(key) => store.entry_with_key(&key)?.into_iter().collect(),
+        None => store.entries()?,
+    };
+    Ok(Json(
+        entries
+            .into_iter()
+            .take(options.limit.unwrap_or(20))
+            .map(|entry| agent.describe(entry))
+            .collect::<Result<_>>()?,
+    ))
+}
+
+pub async fn show(State(agent): State<Arc<Agent>>, Path(id): Path<String>) -> Reply<Json<Operation>> {
+    Ok(Json(agent.operation(&id)?))
+}
+
+/// Sends every event after `Last-Event-ID`, and ends once the operation has ended or parked.
+pub async fn events(
+    State(agent): State<Arc<Agent>>,
+    Path(id): Path<String>,
+    headers: HeaderMap,
+) -> Reply<impl IntoResponse> {
+    let sent = header(&headers, "Last-Event-ID")?.map_or(Ok(0), str::parse::<usize>);
+    let sent =
+        sent.map_err(|_| Problem::invalid("Last-Event-ID is not a number", "send the id of the last event received"))?;
+    agent.operation(&id)?;
+    let (store, stopping) = (agent.store()?, agent.stopping.clone());
+    let batches = stream::unfold((store.watch(), sent), move |(mut changes, sent)| {
+        let (agent, store, id) = (agent.clone(), store.clone(), id.clone());
+        async move {
+            loop {
+                // Looked at before the events, so that none is missed at the end.
+                let is_over = !agent.operation(&id).ok()?.progress.state.is_active();
+                let fresh: Vec<_> = store.events(&id).ok()?.into_iter().skip(sent).collect();
+                if !fresh.is_empty() {
+                    let sent = sent + fresh.len();
+                    return Some((stream::iter(fresh), (changes, sent)));
+                }
+                if is_over {
+                    return None;
+                }
+                changes.changed().await.ok()?;
+            }
+        }
+    });
+    let events = batches.flatten().map(|event| sse::Event::default().id(event.seq.to_string()).json_data(event));
+    Ok(Sse::new(events.take_until(stopping.cancelled_owned()))
+        .keep_alive(KeepAlive::new().interval(Duration::from_secs(2))))
+}
+
+async fn decide(agent: &Arc<Agent>, caller: &Caller, id: &str, decision: Change) -> Reply<Json<Operation>> {
+    caller.require(Access::needed_for(&agent.operation(id)?.intent))?;
+    Ok(Json(agent.decide(id, decision).await?))
+}
+
+pub async fn resume(
+    State(agent): State<Arc<Agent>>,
+    Extension(caller): Extension<Caller>,
+    Path(id): Path<String>,
+) -> Reply<Json<Operation>> {
+    decide(&agent, &caller, &id, Change::Resumed { by: caller.name.clone() }).await
+}
+
+pub async fn cancel(
+    State(agent): State<Arc<Agent>>,
+    Extension(caller): Extension<Caller>,
+    Path(id): Path<String>,
+) -> Reply<Json<Operation>> {
+    decide(&agent, &caller, &id, Change::CancelRequested { by: caller.name.clone() }).await
+}

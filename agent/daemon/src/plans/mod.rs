@@ -1,0 +1,80 @@
+//! From intent to plan. Planning looks at the machine and changes nothing; what is known to fail becomes a blocker.
+
+mod membership;
+mod packages;
+mod rollback;
+mod upgrade;
+
+use nodeagent_engine::PlanBuilder;
+use nodeagent_host::{Host, files, kubelet};
+use nodeagent_proto::{Intent, OperationRequest, Plan, Problem, Result, ServiceAction, Token, Unit};
+
+use crate::{
+    state::StateDir,
+    steps::{etcd::TakeSnapshot, service::ControlService},
+};
+
+pub struct Planner<'a> {
+    pub host: &'a Host,
+    pub state: &'a StateDir,
+    /// The name in the agent's certificate.
+    pub agent_name: Option<&'a str>,
+}
+
+fn token(request: &OperationRequest) -> Result<&Token> {
+    request
+        .token
+        .as_ref()
+        .ok_or_else(|| Problem::invalid("this operation needs a bootstrap token", "send one as `token`"))
+}
+
+pub async fn make(planner: &Planner<'_>, request: &OperationRequest) -> Result<Plan> {
+    match &request.intent {
+        Intent::Service { action, unit } => planner.service(*action, *unit).await,
+        Intent::EtcdSnapshot {} => planner.snapshot().await,
+        Intent::PinPackages { version } => planner.pin(version).await,
+        Intent::UnpinPackages {} => planner.unpin().await,
+        Intent::Reset {} => planner.reset().await,
+        Intent::CleanNetwork {} => planner.clean_network().await,
+        Intent::Join { discovery, node_name, cri_socket } => {
+            planner.join(discovery, token(request)?, node_name.as_deref(), cri_socket.as_deref()).await
+        }
+        Intent::PrepareUpgrade { upgrade, strategy, discovery } => {
+            let provable = discovery.as_ref().filter(|_| request.token.is_some());
+            planner.prepare(upgrade, *strategy, discovery.as_ref(), provable.is_some()).await
+        }
+        Intent::UpgradeInPlace { upgrade } => planner.upgrade_in_place(upgrade).await,
+        Intent::Rejoin { upgrade, discovery, clean_network, pod_cidrs } => {
+            token(request)?;
+            planner.rejoin(upgrade, discovery, *clean_network, pod_cidrs).await
+        }
+        Intent::Rollback { restore_point } => planner.rollback(restore_point.as_deref()).await,
+    }
+}
+
+impl Planner<'_> {
+    async fn service(&self, action: ServiceAction, unit: Unit) -> Result<Plan> {
+        let mut plan = Plan::new(format!("{action} {unit}"));
+        let paths = &self.host.paths;
+        if !self.host.services.state(unit).await?.installed {
+            plan.blockers.push(Problem::blocked(format!("{unit} is not installed"), "install its package first"));
+        } else if unit == Unit::Kubelet && matches!(action, ServiceAction::Start | ServiceAction::Restart) {
+            plan.require(self.host.runtime.check_ready(&kubelet::cri_socket(paths)).await);
+        }
+        if action == ServiceAction::Stop && paths.kubeconfig().exists() {
+            plan.warnings.push("The node will go NotReady, and after five minutes its pods will be evicted".into());
+        }
+        plan.then(ControlService { action, unit });
+        Ok(plan)
+    }
+
+    async fn snapshot(&self) -> Result<Plan> {
+        let mut plan = Plan::new("take an etcd snapshot");
+        if let Some(bytes) = plan.require(self.host.etcd.size().await) {
+            // etcd usually shares this disk, and must never be the one to fill it.
+            plan.require(files::check_space(&[(self.state.snapshots(), bytes * 2 + (64 << 20))]));
+        }
+        plan.then(TakeSnapshot {});
+        Ok(plan)
+    }
+}

@@ -1,0 +1,101 @@
+//! Pinning and unpinning, and the package checks that upgrades share.
+
+use nodeagent_engine::{Action, PlanBuilder};
+use nodeagent_host::{
+    files,
+    packages::{KUBERNETES, Resolution},
+};
+use nodeagent_proto::{Code, Effect, Plan, Result, Unit, Version, VersionRequest};
+
+use super::Planner;
+use crate::steps::{
+    packages::{Download, Install, SwitchRepository, Unhold},
+    restore::{RestorePackages, SavePackages},
+};
+
+/// Undoes the plan's changes from the first one on.
+pub fn undo_changes<A: Action>(plan: &mut Plan, action: A) {
+    if let Some(first) = plan.steps.iter().find(|step| step.effect > Effect::None).map(|step| step.id.clone()) {
+        plan.undo(&first, action);
+    }
+}
+
+pub fn switch_repository(plan: &mut Plan, request: &VersionRequest, resolution: &Resolution) {
+    if let Some(file) = &resolution.switches {
+        plan.then(SwitchRepository { series: request.series(), file: file.display().to_string() });
+    }
+}
+
+impl Planner<'_> {
+    async fn check_database(&self, plan: &mut Plan) {
+        if let Some(Some(holder)) = plan.require(self.host.packages.check().await) {
+            plan.warnings.push(format!("{holder} holds the package manager's lock; installing will wait for it"));
+        }
+    }
+
+    /// Finds the exact version, and checks that it can be installed.
+    pub(super) async fn resolve(&self, plan: &mut Plan, request: &VersionRequest) -> Result<Resolution> {
+        let paths = &self.host.paths;
+        // Looking takes a little room itself, and apt's own word for a full disk is obscure.
+        files::check_space(&[(paths.agent_cache(), 8 << 20)])?;
+        self.check_database(plan).await;
+        let resolution = self.host.packages.resolve(request).await.map_err(|problem| match problem.code {
+            Code::VersionUnavailable => problem,
+            _ => plan.blockers.first().cloned().unwrap_or(problem),
+        })?;
+        plan.facts.insert("package_version".into(), resolution.version.clone());
+        // The download; the saved old packages and a trial copy of the kubelet; dpkg's new files beside the old.
+        let size = resolution.bytes.max(200 << 20);
+        plan.require(files::check_space(&[
+            (paths.agent_cache(), size / 2),
+            (paths.agent_state(), size * 2),
+            (paths.join("usr/bin"), size),
+        ]));
+        let others: Vec<_> =
+            resolution.changes.iter().filter(|name| !KUBERNETES.contains(&&***name)).cloned().collect();
+        if !others.is_empty() {
+            plan.notes.push(format!("These dependencies change too: {}", others.join(", ")));
+        }
+        Ok(resolution)
+    }
+
+    pub(super) async fn install_step(&self, version: String) -> Result<Install> {
+        let kubelet = self.host.services.state(Unit::Kubelet).await?;
+        Ok(Install { version, kubelet_enabled: kubelet.installed.then_some(kubelet.enabled) })
+    }
+
+    pub(super) async fn pin(&self, request: &VersionRequest) -> Result<Plan> {
+        let mut plan = Plan::new(format!("pin packages at {request}"));
+        let resolution = self.resolve(&mut plan, request).await?;
+        let version = resolution.version.clone();
+        let all_held = self.host.packages.installed().await?.iter().all(|package| package.held);
+        if resolution.changes.is_empty() && resolution.switches.is_none() && all_held {
+            plan.notes.push(format!("The packages are already held at {version}"));
+            return Ok(plan);
+        }
+        if self.host.paths.kubeconfig().exists() && resolution.changes.iter().any(|name| name == "kubelet") {
+            plan.warnings.push("The kubelet is not restarted, so the new one runs from its next start; `nodeagent upgrade` drains and verifies".into());
+            if let (Ok(Some(cluster)), Some(target)) = (self.host.apiserver.version().await, Version::within(&version))
+            {
+                plan.require(super::membership::check_skew(target, cluster));
+            }
+        }
+        plan.then(Download { version: version.clone() }).then(SavePackages { version: version.clone() });
+        switch_repository(&mut plan, request, &resolution);
+        plan.then(self.install_step(version).await?);
+        undo_changes(&mut plan, RestorePackages { restore_point: None });
+        Ok(plan)
+    }
+
+    pub(super) async fn unpin(&self) -> Result<Plan> {
+        let mut plan = Plan::new("unpin packages");
+        if self.host.packages.installed().await?.iter().any(|package| package.held) {
+            self.check_database(&mut plan).await;
+            plan.warnings.push("A system upgrade may then replace the kubelet on a node that is serving".into());
+            plan.then(Unhold {});
+        } else {
+            plan.notes.push("No Kubernetes package is held".into());
+        }
+        Ok(plan)
+    }
+}

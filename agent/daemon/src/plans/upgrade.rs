@@ -1,0 +1,189 @@
+//! The host's two halves of a worker's upgrade: preparing while it serves, and replacing once it is drained.
+
+use ipnet::IpNet;
+use nodeagent_engine::PlanBuilder;
+use nodeagent_host::{Paths, files, kubelet, network::Configs};
+use nodeagent_proto::{Discovery, Membership, Plan, Problem, Result, ServiceAction, Strategy, Unit, Upgrade, Version};
+
+use super::{
+    Planner,
+    packages::{switch_repository, undo_changes},
+};
+use crate::steps::{
+    join::{Join, ProveToken},
+    network::CleanNetwork,
+    packages::{Download, InstallTools},
+    reset::{Reset, check_foreign_mounts},
+    restore::{RestoreKubelet, RestorePackages, SaveRestorePoint},
+    service::ControlService,
+    settings::{CheckKubeletFlags, KeepSettings, UpgradeConfig},
+};
+
+/// Keeps only the pins of the node's own CA. That is what makes a rejoin safe for the operator role.
+fn same_cluster(discovery: &Discovery, member: &Membership) -> Result<Discovery> {
+    discovery.check()?;
+    let mut discovery = discovery.clone();
+    discovery.ca_cert_hashes.retain(|hash| member.ca_cert_hashes.contains(hash));
+    if discovery.ca_cert_hashes.is_empty() {
+        let detail = format!("this node belongs to another cluster, at {}", member.server);
+        return Err(Problem::blocked(detail, "check --context and --kubeconfig"));
+    }
+    Ok(discovery)
+}
+
+fn add_rollback(plan: &mut Plan, upgrade: &Upgrade) {
+    if !upgrade.no_rollback {
+        undo_changes(plan, RestorePackages { restore_point: Some(upgrade.restore_point.clone()) });
+        undo_changes(plan, RestoreKubelet { restore_point: upgrade.restore_point.clone() });
+    }
+}
+
+impl Planner<'_> {
+    /// Who the node is, and where its files are: on the machine, or only in the restore point after a failed rejoin.
+    fn member(&self, upgrade: &Upgrade, strategy: Strategy) -> Result<(Membership, Paths)> {
+        self.check_is_worker()?;
+        let saved = self.state.restore_point(&upgrade.restore_point)?.files();
+        let live = kubelet::membership(&self.host.paths);
+        match (live, kubelet::membership(&saved)) {
+            (Ok(Some(member)), _) => Ok((member, self.host.paths.clone())),
+            (_, Ok(Some(member))) if strategy == Strategy::Rejoin => Ok((member, saved)),
+            (_, Ok(Some(_))) => Err(Problem::blocked(
+                "a failed rejoin left this node reset",
+                "use --strategy rejoin, or `nodeagent rollback`",
+            )),
+            (Err(problem), _) => Err(problem),
+            (Ok(None), _) => Err(Problem::blocked(
+                "this machine has not joined a cluster",
+                "use `nodeagent packages pin`, then `nodeagent join`",
+            )),
+        }
+    }
+
+    async fn note_local_settings(&self, plan: &mut Plan, upgrade: &Upgrade, files: &Paths) -> Result<()> {
+        let local = kubelet::local_config(files)?;
+        if let Ok(cluster) = self.host.apiserver.kubelet_config().await {
+            let differences = kubelet::config_differences(&local, &cluster).join(", ");
+            match (differences.is_empty(), upgrade.cluster_kubelet_config) {
+                (true, _) => {}
+                (false, true) => plan.warnings.push(format!("These local kubelet settings are dropped: {differences}")),
+                (false, false) => plan.notes.push(format!("These local kubelet settings are kept: {differences}")),
+            }
+        }
+        let static_pods: Vec<_> = files::list(&files.manifests())?.iter().map(|path| files::name_of(path)).collect();
+        if !static_pods.is_empty() {
+            plan.notes.push(format!("These static pods are kept, and may restart: {}", static_pods.join(", ")));
+        }
+        Ok(())
+    }
+
+    pub(super) async fn prepare(
+        &self,
+        upgrade: &Upgrade,
+        strategy: Strategy,
+        discovery: Option<&Discovery>,
+        prove: bool,
+    ) -> Result<Plan> {
+        let (member, files) = self.member(upgrade, strategy)?;
+        let discovery = discovery.map(|discovery| same_cluster(discovery, &member)).transpose()?;
+        let mut plan = Plan::new(format!("prepare to upgrade to {}", upgrade.version));
+        plan.facts.insert("node_name".into(), member.node_name.clone());
+        let resolution = self.resolve(&mut plan, &upgrade.version).await?;
+        plan.require(self.host.runtime.check_ready(&kubelet::cri_socket(&files)).await);
+        self.note_local_settings(&mut plan, upgrade, &files).await?;
+        if strategy == Strategy::Rejoin {
+            plan.require(check_foreign_mounts(self.host));
+            if let Some(discovery) = discovery.filter(|_| prove) {
+                plan.then(ProveToken { discovery, node_name: member.node_name });
+            }
+        } else {
+            // kubeadm upgrade node reads the cluster's settings as the kubelet.
+            let remedy = "if its certificate has expired, use --strategy rejoin";
+            plan.require(
+                self.host
+                    .apiserver
+                    .kubelet_config()
+                    .await
+                    .map_err(|problem| problem.during("as the kubelet").remedy(remedy)),
+            );
+        }
+        let version = || resolution.version.clone();
+        plan.then(Download { version: version() })
+            .then(CheckKubeletFlags { version: version() })
+            .then(SaveRestorePoint { name: upgrade.restore_point.clone(), version: version() });
+        switch_repository(&mut plan, &upgrade.version, &resolution);
+        plan.then(InstallTools { version: version() });
+        if !upgrade.no_rollback {
+            undo_changes(&mut plan, RestorePackages { restore_point: Some(upgrade.restore_point.clone()) });
+        }
+        Ok(plan)
+    }
+
+    /// The exact version that preparing installed kubeadm at.
+    async fn prepared_version(&self, upgrade: &Upgrade) -> Result<(String, Version)> {
+        let is_saved = self.state.restore_point(&upgrade.restore_point)?.header()?.is_some();
+        let kubeadm = self.host.packages.installed().await?.into_iter().find(|package| package.name == "kubeadm");
+        let exact =
+            kubeadm.map(|package| package.version).filter(|version| is_saved && upgrade.version.matches(version));
+        exact.and_then(|exact| Version::within(&exact).map(|version| (exact, version))).ok_or_else(|| {
+            let detail = format!(
+                "the node has not been prepared for {} under restore point {}",
+                upgrade.version, upgrade.restore_point
+            );
+            Problem::blocked(detail, "run the prepare-upgrade operation first")
+        })
+    }
+
+    pub(super) async fn upgrade_in_place(&self, upgrade: &Upgrade) -> Result<Plan> {
+        self.member(upgrade, Strategy::InPlace)?;
+        let (exact, version) = self.prepared_version(upgrade).await?;
+        let mut plan = Plan::new(format!("upgrade in place to {version}"));
+        plan.then(KeepSettings { restore_point: Some(upgrade.restore_point.clone()) })
+            .then(UpgradeConfig { version, local_settings: !upgrade.cluster_kubelet_config })
+            .then(self.install_step(exact).await?)
+            .then(ControlService { action: ServiceAction::Restart, unit: Unit::Kubelet });
+        add_rollback(&mut plan, upgrade);
+        Ok(plan)
+    }
+
+    /// The bridge keeps its address when the Node's range changes, and then no new pod can start.
+    fn bridge_is_stale(&self, pod_cidrs: &[String]) -> Result<bool> {
+        let not_a_range = |text: &String| {
+            Problem::invalid(format!("{text:?} is not an address range"), "send the Node's spec.podCIDRs")
+        };
+        let ranges =
+            pod_cidrs.iter().map(|text| text.parse().map_err(|_| not_a_range(text))).collect::<Result<Vec<IpNet>>>()?;
+        let is_outside = |address| !ranges.iter().any(|range| range.contains(address));
+        Ok(!ranges.is_empty() && self.host.network.bridge_addresses()?.iter().any(is_outside))
+    }
+
+    pub(super) async fn rejoin(
+        &self,
+        upgrade: &Upgrade,
+        discovery: &Discovery,
+        clean: bool,
+        pod_cidrs: &[String],
+    ) -> Result<Plan> {
+        let (member, files) = self.member(upgrade, Strategy::Rejoin)?;
+        let discovery = same_cluster(discovery, &member)?;
+        let (exact, version) = self.prepared_version(upgrade).await?;
+        let (node_name, cri_socket) = (member.node_name, kubelet::cri_socket(&files));
+        let mut plan = Plan::new(format!("rejoin at {version}"));
+        plan.then(ProveToken { discovery: discovery.clone(), node_name: node_name.clone() })
+            .then(KeepSettings { restore_point: Some(upgrade.restore_point.clone()) })
+            .then(Reset { cri_socket: cri_socket.clone(), restart_if_refused: false });
+        if clean || self.bridge_is_stale(pod_cidrs)? {
+            plan.then(CleanNetwork { configs: Configs::Rewritten, cri_socket: Some(cri_socket.clone()) });
+        }
+        let local_settings = !upgrade.cluster_kubelet_config;
+        plan.then(self.install_step(exact).await?).then(Join {
+            discovery,
+            node_name,
+            cri_socket,
+            local_flags: true,
+            local_settings,
+            enable: false,
+        });
+        add_rollback(&mut plan, upgrade);
+        Ok(plan)
+    }
+}

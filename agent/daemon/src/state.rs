@@ -1,0 +1,120 @@
+//! `/var/lib/nodeagent`. It holds keys and cluster secrets, so all of it is root-only.
+
+use std::path::PathBuf;
+
+use jiff::Timestamp;
+use nodeagent_host::{Paths, files};
+use nodeagent_proto::{Problem, Result};
+use serde::{Deserialize, Serialize};
+
+pub const KEPT_BACKUPS: usize = 5;
+pub const KEPT_SNAPSHOTS: usize = 5;
+pub const RESTORE_POINT_VERSION: u32 = 1;
+
+#[derive(Clone, Debug)]
+pub struct StateDir(PathBuf);
+
+impl StateDir {
+    pub fn of(paths: &Paths) -> Self {
+        Self(paths.agent_state())
+    }
+
+    pub fn create(&self) -> Result<()> {
+        files::make_dir(&self.0, 0o700)
+    }
+
+    pub fn journal(&self) -> PathBuf {
+        self.0.join("journal.db")
+    }
+
+    /// The running operation's secrets and working files, removed when it ends.
+    pub fn work(&self) -> PathBuf {
+        self.0.join("work")
+    }
+
+    pub fn token(&self) -> PathBuf {
+        self.work().join("token")
+    }
+
+    pub fn join_receipt(&self) -> PathBuf {
+        self.work().join("joined")
+    }
+
+    pub fn backups(&self) -> PathBuf {
+        self.0.join("backups")
+    }
+
+    pub fn snapshots(&self) -> PathBuf {
+        self.0.join("snapshots")
+    }
+
+    pub fn restore_points(&self) -> PathBuf {
+        self.0.join("restore")
+    }
+
+    pub fn restore_point(&self, name: &str) -> Result<RestorePoint> {
+        if name.is_empty() || name.len() > 64 || !name.chars().all(|c| c.is_ascii_alphanumeric() || c == '-') {
+            return Err(Problem::invalid(
+                format!("{name:?} cannot name a restore point"),
+                "use up to 64 letters, digits and '-'",
+            ));
+        }
+        Ok(RestorePoint(self.restore_points().join(name)))
+    }
+
+    /// Only one is kept, but a cut between saving and pruning leaves two.
+    pub fn latest_restore_point(&self) -> Result<Option<RestorePoint>> {
+        let mut found = Vec::new();
+        for point in
+            files::list(&self.restore_points())?.iter().filter_map(|dir| self.restore_point(&files::name_of(dir)).ok())
+        {
+            found.extend(point.header()?.map(|header| (header.saved, point)));
+        }
+        Ok(found.into_iter().max_by_key(|(saved, _)| *saved).map(|(_, point)| point))
+    }
+}
+
+/// The node as it was before an upgrade: packages, holds, repository, credentials and configuration.
+#[derive(Clone, Debug)]
+pub struct RestorePoint(pub PathBuf);
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Header {
+    pub version: u32,
+    pub saved: Timestamp,
+    pub kubelet_enabled: bool,
+}
+
+impl RestorePoint {
+    pub fn name(&self) -> String {
+        files::name_of(&self.0)
+    }
+
+    pub fn header_file(&self) -> PathBuf {
+        self.0.join("header.json")
+    }
+
+    /// `None` if this point was never saved.
+    pub fn header(&self) -> Result<Option<Header>> {
+        match files::read_json::<Header>(&self.header_file())? {
+            Some(header) if header.version > RESTORE_POINT_VERSION => Err(Problem::blocked(
+                format!("{} was saved by a newer nodeagent", self.0.display()),
+                "install that version again",
+            )),
+            found => Ok(found),
+        }
+    }
+
+    pub fn files(&self) -> Paths {
+        Paths::at(self.0.join("files"))
+    }
+
+    pub fn packages(&self) -> PathBuf {
+        self.0.join("packages")
+    }
+
+    /// Exists from just before an upgrade first touches the kubelet until a rollback has put it back.
+    pub fn touched(&self) -> PathBuf {
+        self.0.join("kubelet-touched")
+    }
+}

@@ -1,0 +1,41 @@
+//! The etcd snapshot.
+
+use std::time::Duration;
+
+use nodeagent_engine::{Action, Notes, StepResult};
+use nodeagent_host::files;
+use nodeagent_proto::Effect;
+use serde::{Deserialize, Serialize};
+
+use super::{MINUTE, Machine};
+use crate::state::KEPT_SNAPSHOTS;
+
+#[derive(Serialize, Deserialize)]
+pub struct TakeSnapshot {}
+
+impl Action for TakeSnapshot {
+    type Context = Machine;
+    const NAME: &'static str = "snapshot";
+
+    fn summary(&self) -> String {
+        format!("Save and verify an etcd snapshot, keeping the last {KEPT_SNAPSHOTS}")
+    }
+
+    fn effect(&self) -> Effect {
+        Effect::None
+    }
+
+    fn deadline(&self) -> Duration {
+        MINUTE * 15
+    }
+
+    async fn run(&self, machine: &Machine, _: &Notes) -> StepResult {
+        let dir = machine.state.snapshots();
+        files::make_dir(&dir, 0o700)?;
+        let is_draft = |path: &&std::path::PathBuf| files::name_of(path).starts_with('.');
+        files::list(&dir)?.iter().filter(is_draft).try_for_each(|draft| files::remove(draft))?;
+        let snapshot = machine.host.etcd.snapshot(&dir.join(format!("etcd-{}.db", machine.stamp))).await?;
+        files::prune(&dir, KEPT_SNAPSHOTS)?;
+        Ok(serde_json::json!(snapshot))
+    }
+}

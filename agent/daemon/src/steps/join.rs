@@ -1,0 +1,188 @@
+//! Joining a cluster.
+
+use std::{path::PathBuf, time::Duration};
+
+use nodeagent_engine::{Action, Notes, StepResult};
+use nodeagent_host::{archive, files, kubeadm::JoinConfiguration, kubelet};
+use nodeagent_proto::{Discovery, Effect, Problem, Result, ServiceAction, Unit};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    DONE, MINUTE, Machine, patiently,
+    reset::{join_leftovers, wipe},
+    service::{crash_of, set_kubelet_enabled, start_kubelet, stop_kubelet, wait_for_runtime},
+    through_outage,
+};
+use crate::recovery;
+
+#[derive(Serialize, Deserialize)]
+pub struct ProveToken {
+    pub discovery: Discovery,
+    pub node_name: String,
+}
+
+impl Action for ProveToken {
+    type Context = Machine;
+    const NAME: &'static str = "prove-token";
+
+    fn summary(&self) -> String {
+        format!("Prove from the node that {} accepts the token", self.discovery.endpoint)
+    }
+
+    fn effect(&self) -> Effect {
+        Effect::None
+    }
+
+    fn deadline(&self) -> Duration {
+        MINUTE * 3
+    }
+
+    async fn run(&self, machine: &Machine, notes: &Notes) -> StepResult {
+        let token = machine.token()?;
+        // A new token is signed a moment after it is made.
+        let prove =
+            || patiently(MINUTE / 6, notes, || machine.host.apiserver.prove(&self.discovery, &token, &self.node_name));
+        through_outage(notes, prove).await?;
+        DONE
+    }
+}
+
+/// Puts back what a reset deleted, except what a join writes itself.
+fn restore_kept(machine: &Machine) -> Result<()> {
+    let (kept, live) = (machine.kept(), &machine.host.paths);
+    let from_kubeadm = [
+        live.kubeconfig(),
+        live.bootstrap_kubeconfig(),
+        live.cluster_ca(),
+        live.kubelet_config(),
+        live.kubelet_instance_config(),
+        live.kubelet_flags(),
+    ];
+    let is_carried = |entry: &PathBuf| {
+        let path = live.join(entry);
+        !path.exists()
+            && !from_kubeadm.contains(&path)
+            && !path.starts_with(live.cni_configs())
+            && !files::name_of(&path).starts_with("kubelet-client")
+    };
+    archive::restore(
+        &kept,
+        live,
+        &archive::differences(&kept, live)?.into_iter().filter(is_carried).collect::<Vec<_>>(),
+    )
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Join {
+    pub discovery: Discovery,
+    pub node_name: String,
+    pub cri_socket: String,
+    pub local_flags: bool,
+    pub local_settings: bool,
+    /// Make the kubelet start at boot; a rejoin leaves that as it was.
+    pub enable: bool,
+}
+
+impl Join {
+    async fn attempt(&self, machine: &Machine, notes: &Notes) -> Result<()> {
+        let (host, token) = (&machine.host, machine.token()?);
+        let admission = || host.apiserver.prove(&self.discovery, &token, &self.node_name);
+        admission().await?;
+        files::remove(&machine.state.join_receipt())?;
+        // A join that was cut off or refused poisons the next one.
+        if !join_leftovers(&host.paths).is_empty() {
+            notes.say("clearing away an unfinished join");
+            wipe(host, &self.cri_socket, notes).await?;
+        }
+        stop_kubelet(host).await?;
+        wait_for_runtime(host, &self.cri_socket, notes).await?;
+        restore_kept(machine)?;
+        let name_is_free = || async {
+            let taken = Problem::blocked(
+                format!("the cluster still has a Ready node named {}", self.node_name),
+                "make sure that no other machine uses this name",
+            );
+            if admission().await?.name_is_ready { Err(taken) } else { Ok(()) }
+        };
+        patiently(MINUTE * 2, notes, name_is_free).await?;
+
+        let mut flags = kubelet::kubeadm_flags(&machine.kept())?;
+        flags.retain(|flag| self.local_flags && !kubelet::KUBEADM_FLAGS.contains(&&*flag.name));
+        let config = JoinConfiguration {
+            discovery: &self.discovery,
+            token: &token,
+            node_name: &self.node_name,
+            cri_socket: &self.cri_socket,
+            kubelet_flags: &flags,
+            patches: &machine.write_patches(self.local_settings)?,
+        };
+        let (file, receipt) = (machine.state.work().join("join.yaml"), machine.state.join_receipt());
+        files::write(&file, config.render(host.kubeadm.version().await?).to_string(), 0o600)?;
+        tokio::select! {
+            joined = host.kubeadm.join(&file, &receipt) => joined,
+            // kubeadm would wait minutes for a kubelet that is already dead, and then not say why.
+            crash = crash_of(host, Unit::Kubelet) => host.services.stop_jobs().await.and(Err(crash)),
+        }
+    }
+}
+
+impl Action for Join {
+    type Context = Machine;
+    const NAME: &'static str = "join";
+
+    fn summary(&self) -> String {
+        format!("Join {} as {}, and wait for a healthy kubelet", self.discovery.endpoint, self.node_name)
+    }
+
+    fn effect(&self) -> Effect {
+        Effect::Destroys
+    }
+
+    fn deadline(&self) -> Duration {
+        MINUTE * 15
+    }
+
+    async fn run(&self, machine: &Machine, notes: &Notes) -> StepResult {
+        let (host, receipt) = (&machine.host, machine.state.join_receipt());
+        if !(receipt.exists() && kubelet::membership(&host.paths).is_ok_and(|found| found.is_some())) {
+            through_outage(notes, || self.attempt(machine, notes)).await?;
+        }
+        archive::sync(&host.paths, &host.mounts.all()?)?;
+        files::write(&receipt, recovery::identity(&host.paths), 0o600)?;
+        if self.enable {
+            set_kubelet_enabled(host, true).await?;
+        }
+        start_kubelet(host, ServiceAction::Start, notes).await?;
+        DONE
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct AbandonJoin {
+    pub cri_socket: String,
+}
+
+impl Action for AbandonJoin {
+    type Context = Machine;
+    const NAME: &'static str = "abandon-join";
+
+    fn summary(&self) -> String {
+        "Clear away the failed join, so that the next one can work".into()
+    }
+
+    fn effect(&self) -> Effect {
+        Effect::Destroys
+    }
+
+    fn deadline(&self) -> Duration {
+        MINUTE * 10
+    }
+
+    async fn run(&self, machine: &Machine, notes: &Notes) -> StepResult {
+        if !join_leftovers(&machine.host.paths).is_empty() {
+            wipe(&machine.host, &self.cri_socket, notes).await?;
+        }
+        restore_kept(machine)?;
+        DONE
+    }
+}

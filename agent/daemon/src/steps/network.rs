@@ -1,0 +1,50 @@
+//! Removing the network state of Kubernetes and its CNI.
+
+use std::time::Duration;
+
+use nodeagent_engine::{Action, Notes, StepResult};
+use nodeagent_host::network::Configs;
+use nodeagent_proto::{Effect, Problem};
+use serde::{Deserialize, Serialize};
+
+use super::{MINUTE, Machine, reset::remove_pods};
+
+#[derive(Serialize, Deserialize)]
+pub struct CleanNetwork {
+    pub configs: Configs,
+    /// Absent on a machine with no runtime, and so no pods.
+    pub cri_socket: Option<String>,
+}
+
+impl Action for CleanNetwork {
+    type Context = Machine;
+    const NAME: &'static str = "clean-network";
+
+    fn summary(&self) -> String {
+        "Back up, then remove the chains, links and files of Kubernetes and its CNI".into()
+    }
+
+    fn effect(&self) -> Effect {
+        Effect::Destroys
+    }
+
+    fn deadline(&self) -> Duration {
+        MINUTE * 10
+    }
+
+    async fn run(&self, machine: &Machine, notes: &Notes) -> StepResult {
+        let host = &machine.host;
+        let backup = machine.back_up("network", async |dir| host.network.back_up(dir).await).await?;
+        // A running pod would lose its network, and kube-proxy would write its rules straight back.
+        if let Some(socket) = &self.cri_socket {
+            remove_pods(host, socket, notes).await?;
+        }
+        host.network.clean(self.configs).await?;
+        let left = host.network.leftovers(self.configs).await?;
+        if !left.is_empty() {
+            let problem = Problem::failed(format!("something put back {}", left.join(", ")));
+            return Err(problem.remedy("stop any kube-proxy or CNI that runs outside a pod, then clean again").into());
+        }
+        Ok(serde_json::json!({"backup": backup}))
+    }
+}

@@ -1,0 +1,208 @@
+//! Resetting a node. kubeadm is never trusted with pods or mounts: some versions delete into a mounted volume.
+
+use std::time::Duration;
+
+use nodeagent_engine::{Action, Notes, StepResult};
+use nodeagent_host::{Host, Paths, archive, files, kubelet, network::Configs};
+use nodeagent_proto::{Effect, Problem, Result, ServiceAction, Unit};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::{
+    DONE, MINUTE, Machine,
+    service::{stop_kubelet, wait_for_runtime},
+};
+
+/// Stops the kubelet and every pod but a control plane's own.
+pub async fn remove_pods(host: &Host, socket: &str, notes: &Notes) -> Result<()> {
+    wait_for_runtime(host, socket, notes).await?;
+    stop_kubelet(host).await?;
+    let removable =
+        async || Ok::<_, Problem>(host.runtime.pods(socket).await?.into_iter().filter(|pod| !pod.is_control_plane));
+    let pods: Vec<_> = removable().await?.collect();
+    if pods.is_empty() {
+        return Ok(());
+    }
+    notes.say(format!("removing {} pods", pods.len()));
+    let removals = futures::future::join_all(pods.iter().map(|pod| host.runtime.remove_pod(socket, pod))).await;
+    let failure = removals.into_iter().find_map(Result::err);
+    match (removable().await?.find(|pod| !pod.running_containers.is_empty()), failure) {
+        (Some(pod), failure) => {
+            Err(failure.unwrap_or_else(|| Problem::failed(format!("pod {} is still running", pod.name))))
+        }
+        // A broken CNI cannot tear its pod down, and that must not make the node impossible to reset.
+        (None, Some(failure)) => {
+            notes.say(format!("stopped, but left in the runtime's records: {failure}"));
+            Ok(())
+        }
+        (None, None) => Ok(()),
+    }
+}
+
+/// Mounts in the other directories that kubeadm empties. They are the operator's, so we do not remove them.
+pub fn check_foreign_mounts(host: &Host) -> Result<()> {
+    let inside = [host.mounts.below(&host.paths.manifests())?, host.mounts.below(&host.paths.pki())?].concat();
+    inside.first().map_or(Ok(()), |mount| {
+        Err(Problem::blocked(
+            format!("{} is mounted where kubeadm reset deletes everything", mount.display()),
+            "unmount it first",
+        ))
+    })
+}
+
+async fn unmount_volumes(host: &Host, notes: &Notes) -> Result<()> {
+    let mut failure = None;
+    // A second pass reaches mounts that another one covered.
+    for _ in 0..2 {
+        for mount in host.mounts.below(&host.paths.kubelet_dir())? {
+            if let Err(problem) = host.mounts.unmount(&mount).await {
+                notes.say(&problem.detail);
+                failure = Some(problem);
+            }
+        }
+    }
+    let Some(mount) = host.mounts.below(&host.paths.kubelet_dir())?.pop() else { return check_foreign_mounts(host) };
+    let failure = failure.unwrap_or_else(|| Problem::failed(format!("{} is still mounted", mount.display())));
+    Err(failure
+        .during("refusing to reset, which would delete a volume's data")
+        .remedy("end whatever uses that mount, then run the same command again"))
+}
+
+/// Everything up to the point of no return. It runs right before every reset, since a reboot undoes all of it.
+async fn make_safe(host: &Host, socket: &str, notes: &Notes) -> Result<()> {
+    if kubelet::is_control_plane(&host.paths) {
+        return Err(Problem::blocked("this node has become a control plane", "only workers can be reset"));
+    }
+    remove_pods(host, socket, notes).await?;
+    unmount_volumes(host, notes).await
+}
+
+pub fn join_leftovers(paths: &Paths) -> Vec<String> {
+    let blocking = [paths.kubeconfig(), paths.bootstrap_kubeconfig(), paths.cluster_ca()];
+    blocking.iter().filter(|path| path.exists()).map(|path| path.display().to_string()).collect()
+}
+
+async fn erase(host: &Host, socket: &str, notes: &Notes) -> Result<()> {
+    // Done here and not by the driver, so that a rejoin needs nobody once it has begun.
+    if let Ok(Some(membership)) = kubelet::membership(&host.paths)
+        && let Err(problem) = host.apiserver.mark_not_ready(&membership.node_name).await
+    {
+        notes.say(format!("the cluster will have to notice by itself that the kubelet stopped: {problem}"));
+    }
+    host.kubeadm.reset(socket).await?;
+    archive::sync(&host.paths, &host.mounts.all()?)?;
+    // kubeadm only warns about what it cannot delete.
+    join_leftovers(&host.paths)
+        .pop()
+        .map_or(Ok(()), |file| Err(Problem::failed(format!("kubeadm reset left {file} behind"))))
+}
+
+pub async fn wipe(host: &Host, socket: &str, notes: &Notes) -> Result<()> {
+    make_safe(host, socket, notes).await?;
+    erase(host, socket, notes).await
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Reset {
+    pub cri_socket: String,
+    /// Start the kubelet again if the reset has to be refused.
+    pub restart_if_refused: bool,
+}
+
+impl Action for Reset {
+    type Context = Machine;
+    const NAME: &'static str = "reset";
+
+    fn summary(&self) -> String {
+        "Stop the kubelet, remove its pods, unmount their volumes, then run kubeadm reset".into()
+    }
+
+    fn effect(&self) -> Effect {
+        Effect::Destroys
+    }
+
+    fn deadline(&self) -> Duration {
+        MINUTE * 10
+    }
+
+    async fn run(&self, Machine { host, .. }: &Machine, notes: &Notes) -> StepResult {
+        if let Err(problem) = make_safe(host, &self.cri_socket, notes).await {
+            let restarted =
+                self.restart_if_refused && host.services.act(Unit::Kubelet, ServiceAction::Start).await.is_ok();
+            let kubelet = if restarted { "is running again" } else { "is stopped" };
+            return Err(problem.state(format!("no file was deleted, and the kubelet {kubelet}")).into());
+        }
+        erase(host, &self.cri_socket, notes).await?;
+        DONE
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct BackUp {}
+
+pub async fn back_up_files(machine: &Machine) -> Result<std::path::PathBuf> {
+    let host = &machine.host;
+    machine.back_up("files", async |dir| archive::capture(&host.paths, &host.mounts.all()?, &Paths::at(dir))).await
+}
+
+impl Action for BackUp {
+    type Context = Machine;
+    const NAME: &'static str = "back-up";
+
+    fn summary(&self) -> String {
+        "Back up credentials, kubelet settings, static pods and CNI files".into()
+    }
+
+    fn effect(&self) -> Effect {
+        Effect::None
+    }
+
+    fn deadline(&self) -> Duration {
+        MINUTE * 5
+    }
+
+    async fn run(&self, machine: &Machine, _: &Notes) -> StepResult {
+        Ok(json!({"backup": back_up_files(machine).await?}))
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct CheckClean {
+    pub cri_socket: String,
+}
+
+impl Action for CheckClean {
+    type Context = Machine;
+    const NAME: &'static str = "check-clean";
+
+    fn summary(&self) -> String {
+        "Check that no credentials, pods, mounts or network state are left".into()
+    }
+
+    fn effect(&self) -> Effect {
+        Effect::None
+    }
+
+    fn deadline(&self) -> Duration {
+        MINUTE * 2
+    }
+
+    async fn run(&self, Machine { host, state, .. }: &Machine, notes: &Notes) -> StepResult {
+        wait_for_runtime(host, &self.cri_socket, notes).await?;
+        let mut left = join_leftovers(&host.paths);
+        let pods =
+            host.runtime.pods(&self.cri_socket).await?.into_iter().filter(|pod| !pod.running_containers.is_empty());
+        left.extend(pods.map(|pod| format!("pod {}", pod.name)));
+        let paths = [host.mounts.below(&host.paths.kubelet_dir())?, files::list(&host.paths.manifests())?].concat();
+        left.extend(paths.iter().map(|path| path.display().to_string()));
+        left.extend(host.network.leftovers(Configs::All).await?);
+        if !left.is_empty() {
+            return Err(Problem::failed(format!("the node is not clean: {}", left.join(", ")))
+                .remedy("run the reset again")
+                .into());
+        }
+        // It would take the node back into the cluster that it has just left.
+        files::remove(&state.restore_points())?;
+        DONE
+    }
+}

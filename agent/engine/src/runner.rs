@@ -1,0 +1,66 @@
+//! Runs a plan against its journal.
+
+use std::{sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use nodeagent_proto::{Change, Code, Event, Plan, Problem, Progress, Result, Step};
+
+use crate::{Next, Notes, StepResult, Stop, next, replay};
+
+#[async_trait]
+pub trait Journal: Send + Sync {
+    async fn events(&self) -> Result<Vec<Event>>;
+    /// Returns once the change would survive a power cut.
+    async fn record(&self, change: Change) -> Result<()>;
+    /// Commentary, which may be lost.
+    fn note(&self, step: &str, text: &str);
+}
+
+#[async_trait]
+pub trait Executor: Send + Sync {
+    async fn execute(&self, step: &Step, notes: &Notes) -> StepResult;
+}
+
+/// Runs what is left of `plan`. An error means that it was interrupted, and that another call would carry on.
+pub async fn run(plan: &Plan, journal: Arc<dyn Journal>, executor: &dyn Executor) -> Result<Progress> {
+    loop {
+        let progress = replay(plan, &journal.events().await?);
+        match next(plan, &progress) {
+            Next::Rest => return Ok(progress),
+            Next::End(state) => journal.record(Change::Ended { state }).await?,
+            Next::Run(step) => {
+                journal.record(Change::StepStarted { step: step.id.clone() }).await?;
+                #[cfg(debug_assertions)]
+                hold_for_tests(&step.id).await;
+                let outcome = match attempt(step, journal.clone(), executor).await {
+                    Ok(output) => Change::StepFinished { step: step.id.clone(), output },
+                    Err(Stop::Failed(problem)) => Change::StepFailed { step: step.id.clone(), problem, refused: false },
+                    Err(Stop::Refused(problem)) => Change::StepFailed { step: step.id.clone(), problem, refused: true },
+                    Err(Stop::Interrupted(problem)) => return Err(problem),
+                };
+                journal.record(outcome).await?;
+            }
+        }
+    }
+}
+
+async fn attempt(step: &Step, journal: Arc<dyn Journal>, executor: &dyn Executor) -> StepResult {
+    let id = step.id.clone();
+    let notes = Notes::new(move |text| journal.note(&id, text));
+    let deadline = Duration::from_secs(step.deadline_seconds);
+    tokio::time::timeout(deadline, executor.execute(step, &notes)).await.unwrap_or_else(|_| {
+        let late = format!("{} did not finish within {} s", step.id, step.deadline_seconds);
+        let detail = if notes.last().is_empty() { late } else { format!("{late}: {}", notes.last()) };
+        Err(Problem::new(Code::Timeout, detail).into())
+    })
+}
+
+/// Lets a test stop at a step that is over in a millisecond: while `$NODEAGENT_HOLD_DIR/STEP` exists, the runner
+/// waits and shows it with `STEP.held`. Release builds have no debug assertions, and so none of this.
+#[cfg(debug_assertions)]
+async fn hold_for_tests(step: &str) {
+    let Some(dir) = std::env::var_os("NODEAGENT_HOLD_DIR").map(std::path::PathBuf::from) else { return };
+    while dir.join(step).exists() && std::fs::write(dir.join(format!("{step}.held")), "").is_ok() {
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+}

@@ -1,0 +1,29 @@
+//! How to reach each node's agent.
+
+use std::collections::BTreeMap;
+
+use nodeagent_client::{Address, Client};
+use nodeagent_pki::Identity;
+use nodeagent_proto::{Code, Problem, Result};
+
+#[derive(Clone)]
+pub struct Agents {
+    pub identity: Identity,
+    /// Addresses to use in place of what the cluster says.
+    pub addresses: BTreeMap<String, Address>,
+}
+
+impl Agents {
+    /// `address` is the one that the node's own Node gives, if it has one.
+    pub fn client(&self, node: &str, address: Option<&str>) -> Result<Client> {
+        let address = match (self.addresses.get(node), address) {
+            (Some(given), _) => given.clone(),
+            (None, Some(reported)) => reported.parse()?,
+            (None, None) => {
+                let remedy = format!("give one with --agent {node}=ADDRESS");
+                return Err(Problem::new(Code::Unreachable, format!("the Node {node} has no address")).remedy(remedy));
+            }
+        };
+        Client::remote(&self.identity, node, &address)
+    }
+}

@@ -1,0 +1,213 @@
+//! Calls to the apiserver: retried through an outage, and fenced when they change something.
+
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use kube::{
+    Api, Config, Resource,
+    api::ListParams,
+    config::{KubeConfigOptions, Kubeconfig},
+    core::Status,
+};
+use nodeagent_proto::{Code, Context, Problem, Result, Version, causes};
+use serde::de::DeserializeOwned;
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::lease::Fence;
+
+const CALL_LIMIT: Duration = Duration::from_secs(20);
+const OUTAGE_LIMIT: Duration = Duration::from_secs(300);
+
+/// The apiserver's considered answer: a value, or a refusal that trying again would not change.
+pub(crate) type Answer<T> = Result<T, Box<Status>>;
+
+pub(crate) trait Object:
+    Resource<DynamicType = ()> + Clone + DeserializeOwned + std::fmt::Debug + Send + Sync + 'static
+{
+}
+impl<K: Resource<DynamicType = ()> + Clone + DeserializeOwned + std::fmt::Debug + Send + Sync + 'static> Object for K {}
+
+#[derive(Clone)]
+pub struct Cluster {
+    pub(crate) client: kube::Client,
+    server: String,
+    patience: Duration,
+    waiting: Arc<dyn Fn(&str) + Send + Sync>,
+    fence: Option<Fence>,
+}
+
+pub(crate) fn refusal(attempt: &str, status: &Status) -> Problem {
+    let detail = format!("{attempt}: {}", status.message);
+    match status.code {
+        401 => Problem::new(Code::Forbidden, detail).remedy("renew the credentials in your kubeconfig"),
+        403 => Problem::new(Code::Forbidden, detail).remedy("use a kubeconfig that is allowed to do that"),
+        400 => Problem::new(Code::InvalidInput, detail),
+        404 => Problem::new(Code::NotFound, detail),
+        _ => Problem::failed(detail),
+    }
+}
+
+fn is_passing(status: &Status) -> bool {
+    // An eviction's refusals use these codes too.
+    let is_about_budgets = status.message.to_lowercase().replace(' ', "").contains("disruptionbudget");
+    (status.code == 429 || status.code >= 500) && !is_about_budgets
+}
+
+fn read_kubeconfig(given: Option<&Path>) -> Result<Kubeconfig> {
+    let listed = std::env::var_os("KUBECONFIG").filter(|list| !list.is_empty());
+    let paths: Vec<PathBuf> = match (given, listed) {
+        (Some(path), _) => vec![path.to_owned()],
+        (None, Some(list)) => std::env::split_paths(&list).collect(),
+        (None, None) => vec![std::env::home_dir().unwrap_or_default().join(".kube/config")],
+    };
+    // As in kubectl, a list may name files that do not exist.
+    let mut present = paths.iter().filter(|path| path.exists()).peekable();
+    if present.peek().is_none() {
+        return Err(Problem::failed(format!("there is no kubeconfig at {}", paths[0].display())));
+    }
+    present.try_fold(Kubeconfig::default(), |merged, path| {
+        // The parser's message quotes the file, which holds keys: only its first line is shown.
+        let unreadable = |error| {
+            Problem::failed(format!("{}: {}", path.display(), causes(&error).lines().next().unwrap_or_default()))
+        };
+        Kubeconfig::read_from(path).and_then(|next| merged.merge(next)).map_err(unreadable)
+    })
+}
+
+impl Cluster {
+    pub async fn connect(kubeconfig: Option<&Path>, context: Option<&str>) -> Result<Self> {
+        let options = KubeConfigOptions { context: context.map(str::to_owned), ..KubeConfigOptions::default() };
+        let config = match read_kubeconfig(kubeconfig) {
+            Ok(file) => Config::from_custom_kubeconfig(file, &options).await.context("using the kubeconfig"),
+            Err(missing) if kubeconfig.is_none() && context.is_none() => Config::incluster().map_err(|_| missing),
+            Err(missing) => Err(missing),
+        };
+        let remedy = "check --kubeconfig, KUBECONFIG and --context; a machine in no cluster is reached with --agent NAME=ADDRESS";
+        config.and_then(Self::new).map_err(|problem| Problem::invalid(problem, remedy))
+    }
+
+    pub fn new(mut config: Config) -> Result<Self> {
+        nodeagent_pki::install_crypto_provider();
+        (config.default_retry, config.connect_timeout) = (false, Some(Duration::from_secs(5)));
+        let server = config.cluster_url.to_string();
+        let client = config.try_into().context("using the kubeconfig")?;
+        Ok(Self { client, server, patience: Duration::ZERO, waiting: Arc::new(|_| {}), fence: None })
+    }
+
+    /// For work in progress, which waits out an outage. Before any work has begun, failing at once is kinder.
+    pub(crate) fn patient(&self, waiting: impl Fn(&str) + Send + Sync + 'static) -> Self {
+        Self { patience: OUTAGE_LIMIT, waiting: Arc::new(waiting), ..self.clone() }
+    }
+
+    pub(crate) fn fenced(&self, fence: Fence) -> Self {
+        Self { fence: Some(fence), ..self.clone() }
+    }
+
+    /// Returns once this driver is sure that it still holds its Lease.
+    pub(crate) async fn confirm_lease(&self) -> Result<()> {
+        let Some(fence) = &self.fence else { return Ok(()) };
+        if !fence.is_fresh() {
+            (self.waiting)("waiting to renew the Lease");
+        }
+        timeout(self.patience, fence.confirm())
+            .await
+            .unwrap_or_else(|_| Err(self.unreachable("the Lease cannot be renewed")))
+    }
+
+    fn unreachable(&self, why: &str) -> Problem {
+        Problem::new(Code::Unreachable, format!("cannot reach the apiserver at {}: {why}", self.server))
+            .remedy("check that kubectl works with the same kubeconfig, then run the same command again")
+    }
+
+    async fn call<T, F: Future<Output = kube::Result<T>>>(
+        &self,
+        changes: bool,
+        call: impl Fn() -> F,
+    ) -> Result<Answer<T>> {
+        let started = Instant::now();
+        loop {
+            if changes {
+                self.confirm_lease().await?;
+            }
+            let why = match timeout(CALL_LIMIT, call()).await {
+                Ok(Ok(value)) => return Ok(Ok(value)),
+                Ok(Err(kube::Error::Api(status))) if !is_passing(&status) => return Ok(Err(status)),
+                Ok(Err(error @ (kube::Error::BuildRequest(_) | kube::Error::SerdeError(_) | kube::Error::Auth(_)))) => {
+                    return Err(Problem::failed(causes(&error)));
+                }
+                Ok(Err(error)) => causes(&error),
+                Err(_) => "it does not answer".to_owned(),
+            };
+            let problem = self.unreachable(&why);
+            if started.elapsed() >= self.patience {
+                return Err(problem);
+            }
+            (self.waiting)(&format!("waiting: {problem}"));
+            sleep(Duration::from_millis(500)).await;
+        }
+    }
+
+    pub(crate) async fn read<T, F: Future<Output = kube::Result<T>>>(
+        &self,
+        attempt: &str,
+        call: impl Fn() -> F,
+    ) -> Result<T> {
+        self.call(false, call).await?.map_err(|status| refusal(attempt, &status))
+    }
+
+    /// The call may be repeated after it took effect, so callers expect "already exists" and "conflict".
+    pub(crate) async fn write<T, F: Future<Output = kube::Result<T>>>(
+        &self,
+        call: impl Fn() -> F,
+    ) -> Result<Answer<T>> {
+        self.call(true, call).await
+    }
+
+    /// Writes, taking a refusal with one of the `harmless` codes as success.
+    pub(crate) async fn ensure<T, F: Future<Output = kube::Result<T>>>(
+        &self,
+        attempt: &str,
+        harmless: &[u16],
+        call: impl Fn() -> F,
+    ) -> Result<()> {
+        match self.write(call).await? {
+            Err(status) if !harmless.contains(&status.code) => Err(refusal(attempt, &status)),
+            _ => Ok(()),
+        }
+    }
+
+    pub(crate) async fn get<K: Object>(&self, api: &Api<K>, name: &str) -> Result<Option<K>> {
+        self.read(&format!("reading {} {name}", K::kind(&())), || api.get_opt(name)).await
+    }
+
+    pub(crate) async fn list<K: Object>(&self, api: &Api<K>, filter: ListParams) -> Result<Vec<K>> {
+        let (mut items, mut page) = (Vec::new(), filter.limit(500));
+        loop {
+            let found = self.read(&format!("listing {}", K::plural(&())), || api.list(&page)).await?;
+            items.extend(found.items);
+            page.continue_token = found.metadata.continue_.filter(|token| !token.is_empty());
+            if page.continue_token.is_none() {
+                return Ok(items);
+            }
+        }
+    }
+
+    pub(crate) fn all<K: Object>(&self) -> Api<K> {
+        Api::all(self.client.clone())
+    }
+
+    pub(crate) fn within<K: Object + Resource<Scope = k8s_openapi::NamespaceResourceScope>>(
+        &self,
+        namespace: &str,
+    ) -> Api<K> {
+        Api::namespaced(self.client.clone(), namespace)
+    }
+
+    pub async fn version(&self) -> Result<Version> {
+        let said = self.read("reading the apiserver's version", || self.client.apiserver_version()).await?.git_version;
+        Version::within(&said).ok_or_else(|| Problem::failed(format!("the apiserver gives its version as {said:?}")))
+    }
+}

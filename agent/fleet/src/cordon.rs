@@ -1,0 +1,66 @@
+//! Cordons. Ours carry a note saying whose they are, in the same write, so that we never lift an operator's.
+
+use k8s_openapi::api::core::v1::Node;
+use kube::{
+    ResourceExt,
+    api::{Patch, PatchParams},
+};
+use nodeagent_proto::Result;
+use serde_json::{Value, json};
+
+use crate::{Cluster, cluster::refusal, nodes};
+
+pub(crate) const OWNER: &str = "nodeagent/cordoned-by";
+
+/// Applies the merge patch that `change` asks for, if the Node is still as `change` saw it. Says whether it wrote.
+pub(crate) async fn edit(cluster: &Cluster, name: &str, change: impl Fn(&Node) -> Option<Value>) -> Result<bool> {
+    let (api, options) = (cluster.all::<Node>(), PatchParams::default());
+    loop {
+        let node = nodes::get(cluster, name).await?;
+        let Some(mut patch) = change(&node) else { return Ok(false) };
+        patch["metadata"]["resourceVersion"] = json!(node.resource_version());
+        let patch = Patch::Merge(patch);
+        match cluster.write(|| api.patch(name, &options, &patch)).await? {
+            Ok(_) => return Ok(true),
+            Err(status) if status.code == 409 => {}
+            Err(status) => return Err(refusal(&format!("changing node {name}"), &status)),
+        }
+    }
+}
+
+fn is_cordoned(node: &Node) -> bool {
+    node.spec.as_ref().and_then(|spec| spec.unschedulable).unwrap_or(false)
+}
+
+fn setting(cordoned: bool, owner: Option<&str>) -> Value {
+    json!({"metadata": {"annotations": {OWNER: owner}}, "spec": {"unschedulable": cordoned.then_some(true)}})
+}
+
+/// Cordons for the operator. One of ours that is already there becomes theirs, and so stays.
+pub async fn cordon(cluster: &Cluster, name: &str) -> Result<bool> {
+    edit(cluster, name, |node| {
+        (!is_cordoned(node) || node.annotations().contains_key(OWNER)).then(|| setting(true, None))
+    })
+    .await
+}
+
+pub async fn uncordon(cluster: &Cluster, name: &str) -> Result<bool> {
+    edit(cluster, name, |node| is_cordoned(node).then(|| setting(false, None))).await
+}
+
+pub(crate) async fn cordon_as(cluster: &Cluster, name: &str, owner: &str) -> Result<bool> {
+    edit(cluster, name, |node| (!is_cordoned(node)).then(|| setting(true, Some(owner)))).await
+}
+
+fn is_owned_by(node: &Node, owner: &str) -> bool {
+    node.annotations().get(OWNER).is_some_and(|found| found == owner)
+}
+
+pub(crate) async fn lift_own(cluster: &Cluster, name: &str, owner: &str) -> Result<bool> {
+    edit(cluster, name, |node| is_owned_by(node, owner).then(|| setting(false, None))).await
+}
+
+/// Leaves the cordon in place as the operator's.
+pub(crate) async fn hand_over(cluster: &Cluster, name: &str, owner: &str) -> Result<bool> {
+    edit(cluster, name, |node| is_owned_by(node, owner).then(|| setting(is_cordoned(node), None))).await
+}

@@ -1,0 +1,86 @@
+//! Draining, by kubectl's rules. Unlike kubectl it refuses before the cordon, retries a budget four times a second,
+//! and after a timeout lifts the cordon that it set.
+
+mod evict;
+mod preview;
+pub(crate) mod rules;
+
+use std::time::Duration;
+
+use nodeagent_engine::Notes;
+use nodeagent_proto::{Code, Problem, Result};
+pub use preview::preview;
+use serde::{Deserialize, Serialize};
+
+use crate::{Cluster, cordon, random_name};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Options {
+    pub force: bool,
+    pub ignore_daemonsets: bool,
+    pub delete_emptydir_data: bool,
+    pub disable_eviction: bool,
+    /// By default each pod's own.
+    pub grace_period_seconds: Option<u32>,
+    /// 0 is no limit.
+    pub timeout_seconds: u64,
+    pub pod_selector: Option<String>,
+    /// 0 is never.
+    pub skip_wait_for_delete_seconds: u64,
+}
+
+impl Options {
+    pub(crate) fn limit(&self) -> Duration {
+        const A_YEAR: u64 = 365 * 24 * 3600;
+        Duration::from_secs(if self.timeout_seconds == 0 { A_YEAR } else { self.timeout_seconds.min(A_YEAR) })
+    }
+}
+
+/// Cordons as `owner` and empties the node. Returns the pods that it removed.
+pub(crate) async fn drain_as(
+    cluster: &Cluster,
+    node: &str,
+    owner: &str,
+    options: &Options,
+    notes: &Notes,
+) -> Result<Vec<String>> {
+    cordon::cordon_as(cluster, node, owner).await?;
+    evict::empty(cluster, node, options, notes).await
+}
+
+/// Drains for the operator: the cordons that it leaves are theirs. As in kubectl, every node is cordoned before the
+/// first eviction, so that no pod moves twice.
+pub async fn drain(
+    cluster: &Cluster,
+    nodes: &[String],
+    options: &Options,
+    say: impl Fn(&str) + Send + Sync + 'static,
+    on_drained: impl Fn(&str, Vec<String>),
+) -> Result<()> {
+    let (owner, notes) = (format!("drain-{}", random_name(8)), Notes::new(say));
+    let waiting = notes.clone();
+    let cluster = &cluster.patient(move |text| waiting.say(text));
+    let drain_all = async {
+        for node in nodes {
+            cordon::cordon_as(cluster, node, &owner).await?;
+        }
+        for node in nodes {
+            let removed = evict::empty(cluster, node, options, &notes).await.map_err(|problem| problem.during(node))?;
+            cordon::hand_over(cluster, node, &owner).await?;
+            on_drained(node, removed);
+        }
+        Ok::<_, Problem>(())
+    };
+    match drain_all.await {
+        Ok(()) => Ok(()),
+        Err(problem) if problem.code == Code::Unreachable => Err(problem.state("it may still be cordoned")),
+        Err(problem) => {
+            let mut lifted = false;
+            for node in nodes {
+                lifted |= cordon::lift_own(cluster, node, &owner).await?;
+            }
+            Err(problem.state(if lifted { "our cordon was lifted" } else { "its cordon was left as it was" }))
+        }
+    }
+}

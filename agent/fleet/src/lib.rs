@@ -1,0 +1,30 @@
+//! The cluster side: nodes, drains and upgrades. It reaches a node only through `nodeagent-client`, and keeps its
+//! state in the cluster, so it needs no server of its own.
+
+mod agents;
+mod cluster;
+mod cordon;
+pub mod drain;
+mod lease;
+pub mod nodes;
+pub mod upgrade;
+mod watch;
+
+use std::sync::Arc;
+
+pub use agents::Agents;
+pub use cluster::Cluster;
+pub use cordon::{cordon, uncordon};
+use nodeagent_proto::Change;
+
+/// Holds node records, Leases and probe pods.
+pub const NAMESPACE: &str = "nodeagent-system";
+
+/// Is told of each change as it happens, for a live display.
+pub type Observer = Arc<dyn Fn(&Change) + Send + Sync>;
+
+/// Lower-case letters and digits, which suit Kubernetes names and bootstrap tokens alike.
+fn random_name(length: usize) -> String {
+    const ALPHABET: &[u8] = b"abcdefghijklmnopqrstuvwxyz0123456789";
+    (0..length).map(|_| char::from(ALPHABET[rand::random_range(..ALPHABET.len())])).collect()
+}

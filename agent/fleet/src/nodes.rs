@@ -1,0 +1,106 @@
+//! Finding nodes, and reading what matters from a Node.
+
+use k8s_openapi::api::core::v1::{Node, NodeCondition};
+use kube::{ResourceExt, api::ListParams};
+use nodeagent_proto::{Code, Problem, Result, Version, check_node_name};
+use serde::{Deserialize, Serialize};
+
+use crate::Cluster;
+
+pub const CONTROL_PLANE: &str = "node-role.kubernetes.io/control-plane";
+
+pub async fn get(cluster: &Cluster, name: &str) -> Result<Node> {
+    check_node_name(name)?;
+    if let Some(node) = cluster.get(&cluster.all(), name).await? {
+        return Ok(node);
+    }
+    let names: Vec<_> = list(cluster, None).await.unwrap_or_default().iter().map(ResourceExt::name_any).collect();
+    let known =
+        if names.len() <= 8 { format!("it has {}", names.join(", ")) } else { "`nodeagent nodes` lists them".into() };
+    Err(Problem::new(Code::NotFound, format!("the cluster has no node {name}"))
+        .remedy(format!("{known}; a machine in no cluster is reached with --agent NAME=ADDRESS")))
+}
+
+/// A selector that matches nothing is an error: it is far more often a typo than an intention.
+pub async fn list(cluster: &Cluster, selector: Option<&str>) -> Result<Vec<Node>> {
+    let filter = ListParams { label_selector: selector.map(str::to_owned), ..ListParams::default() };
+    let nodes = cluster.list(&cluster.all(), filter).await?;
+    match selector {
+        Some(selector) if nodes.is_empty() => {
+            Err(Problem::new(Code::NotFound, format!("no node matches {selector:?}"))
+                .remedy("see `kubectl get nodes --show-labels`"))
+        }
+        _ => Ok(nodes),
+    }
+}
+
+pub(crate) fn ready_condition(node: &Node) -> Option<&NodeCondition> {
+    node.status.as_ref()?.conditions.as_ref()?.iter().find(|condition| condition.type_ == "Ready")
+}
+
+/// A Node in brief.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Summary {
+    pub name: String,
+    pub uid: String,
+    pub ready: bool,
+    pub cordoned: bool,
+    pub roles: Vec<String>,
+    pub address: Option<String>,
+    pub kubelet_version: Option<Version>,
+    pub operating_system: String,
+    pub runtime: String,
+    pub pod_cidrs: Vec<String>,
+    pub labels: std::collections::BTreeMap<String, String>,
+    /// Their keys only: values can be large.
+    pub annotations: Vec<String>,
+    /// Without those that follow from the node's conditions.
+    pub taints: Vec<String>,
+}
+
+impl Summary {
+    pub fn of(node: &Node) -> Self {
+        let (spec, status) = (node.spec.clone().unwrap_or_default(), node.status.clone().unwrap_or_default());
+        let (info, addresses) = (status.node_info.unwrap_or_default(), status.addresses.unwrap_or_default());
+        let address = ["InternalIP", "ExternalIP", "InternalDNS", "Hostname"]
+            .iter()
+            .find_map(|kind| addresses.iter().find(|found| found.type_ == *kind));
+        let taints = spec.taints.into_iter().flatten().filter(|taint| !taint.key.starts_with("node.kubernetes.io/"));
+        let taint = |key: String, value: Option<String>| value.map_or(key.clone(), |value| format!("{key}={value}"));
+        Self {
+            name: node.name_any(),
+            uid: node.uid().unwrap_or_default(),
+            ready: ready_condition(node).is_some_and(|ready| ready.status == "True"),
+            cordoned: spec.unschedulable.unwrap_or(false),
+            roles: node
+                .labels()
+                .keys()
+                .filter_map(|key| key.strip_prefix("node-role.kubernetes.io/"))
+                .map(Into::into)
+                .collect(),
+            address: address.map(|found| found.address.clone()),
+            kubelet_version: Version::within(&info.kubelet_version),
+            operating_system: info.operating_system,
+            runtime: info.container_runtime_version,
+            pod_cidrs: spec.pod_cidrs.unwrap_or_default(),
+            labels: node.labels().clone(),
+            annotations: node.annotations().keys().filter(|key| !key.starts_with("nodeagent/")).cloned().collect(),
+            taints: taints.map(|found| format!("{}:{}", taint(found.key, found.value), found.effect)).collect(),
+        }
+    }
+}
+
+/// How a kubelet's version stands to the apiserver's, if they differ.
+pub fn skew(kubelet: Version, apiserver: Version) -> Option<String> {
+    let behind = i64::from(apiserver.minor) - i64::from(kubelet.minor);
+    Some(match behind {
+        _ if kubelet == apiserver => return None,
+        ..0 => "newer minor than the apiserver: unsupported".into(),
+        0 if kubelet > apiserver => "newer patch than the apiserver".into(),
+        0 => "older patch".into(),
+        1 => "1 minor behind".into(),
+        2 => "2 minors behind".into(),
+        3 => "3 minors behind: blocks the next cluster upgrade".into(),
+        _ => format!("{behind} minors behind: unsupported"),
+    })
+}

@@ -1,0 +1,191 @@
+//! Running a job: the Lease, the claim on the agent, the record, and the final report.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use k8s_openapi::api::core::v1::{Namespace, Node};
+use kube::api::{ObjectMeta, PostParams};
+use nodeagent_client::Client;
+use nodeagent_engine::{Executor, Journal, Notes, StepResult, Stop};
+use nodeagent_proto::{Change, Claim, Code, Plan, Problem, Progress, Result, State, Step};
+use serde::Serialize;
+
+use super::{
+    record::{Record, StoredRecord, object_name},
+    steps,
+};
+use crate::{Agents, Cluster, NAMESPACE, Observer, lease::Lease, nodes::Summary, random_name};
+
+/// An upgrade or rollback that has been planned, or found unfinished.
+pub struct Job {
+    pub(super) cluster: Cluster,
+    pub(super) agents: Agents,
+    pub(super) record: Record,
+    /// The attempt that was stored when this was planned.
+    pub(super) found: Option<String>,
+}
+
+/// What the steps work with.
+pub struct Driver {
+    pub(super) cluster: Cluster,
+    pub(super) agents: Agents,
+    pub(super) agent: Client,
+    pub(super) node: String,
+    pub(super) claim: Claim,
+    pub(super) record: Arc<StoredRecord>,
+}
+
+/// A job whose Lease is held.
+pub struct Session {
+    driver: Driver,
+    lease: Lease,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Report {
+    pub plan: Plan,
+    #[serde(flatten)]
+    pub progress: Progress,
+    pub before: Summary,
+    pub after: Option<Summary>,
+    /// From the cordon until it was lifted.
+    pub cordoned_seconds: Option<f64>,
+}
+
+impl Job {
+    pub fn plan(&self) -> &Plan {
+        &self.record.plan
+    }
+
+    /// How far an earlier driver got.
+    pub fn progress(&self) -> Progress {
+        self.record.progress()
+    }
+
+    /// Takes the Lease, waiting out a dead driver's, and stores the job under a new epoch.
+    pub async fn begin(self, observer: Observer) -> Result<Session> {
+        self.record.plan.check_runnable()?;
+        let notify = observer.clone();
+        let notes = Notes::new(move |text| notify(&Change::Note { step: String::new(), text: text.to_owned() }));
+        let waiting = notes.clone();
+        let cluster = self.cluster.patient(move |text| waiting.say(text));
+        if cluster.get::<Namespace>(&cluster.all(), NAMESPACE).await?.is_none() {
+            let namespace = Namespace {
+                metadata: ObjectMeta { name: Some(NAMESPACE.into()), ..ObjectMeta::default() },
+                ..Namespace::default()
+            };
+            let (api, options) = (cluster.all::<Namespace>(), PostParams::default());
+            cluster
+                .ensure(&format!("creating namespace {NAMESPACE}"), &[409], || api.create(&options, &namespace))
+                .await?;
+        }
+        let holder = format!("{} ({})", self.agents.identity.principal.name, random_name(6));
+        let lease =
+            Lease::acquire(&cluster, &object_name(&self.record.before.name), &holder, |text| notes.say(text)).await?;
+        match self.take_over(cluster.fenced(lease.fence.clone()), observer, &notes).await {
+            Ok(driver) => Ok(Session { driver, lease }),
+            Err(problem) => {
+                lease.release().await;
+                Err(problem)
+            }
+        }
+    }
+
+    async fn take_over(self, cluster: Cluster, observer: Observer, notes: &Notes) -> Result<Driver> {
+        let node = self.record.before.name.clone();
+        let (stored, resource_version) = Record::load(&cluster, &node).await?.unzip();
+        if stored.as_ref().map(|stored| &stored.attempt) != self.found.as_ref() {
+            let problem =
+                Problem::new(Code::PlanChanged, "another command has worked on this node since the plan was shown");
+            return Err(problem.remedy("run the same command again"));
+        }
+        let epoch = stored.as_ref().map_or(0, |stored| stored.epoch) + 1;
+        let record =
+            Record { epoch, ..stored.filter(|stored| stored.attempt == self.record.attempt).unwrap_or(self.record) };
+        let (agent, claim) =
+            (self.agents.client(&node, record.before.address.as_deref())?, Claim { rollout: record.id.clone(), epoch });
+        let record = Arc::new(StoredRecord::new(cluster.clone(), record, resource_version.flatten(), observer));
+        record.update(|_| {}).await?;
+        agent.patiently(&|problem| notes.say(format!("waiting: {problem}")), || agent.claim(&claim)).await?;
+        Ok(Driver { cluster, agents: self.agents, agent, node, claim, record })
+    }
+}
+
+#[async_trait]
+impl Executor for Driver {
+    async fn execute(&self, step: &Step, notes: &Notes) -> StepResult {
+        match steps::run_step(step, self, notes).await {
+            // None of these is a verdict on the node, so none starts a rollback.
+            Err(Stop::Failed(problem)) if matches!(problem.code, Code::Unreachable | Code::Superseded) => {
+                Err(Stop::Interrupted(problem))
+            }
+            outcome => outcome,
+        }
+    }
+}
+
+impl Session {
+    pub fn journal(&self) -> Arc<dyn Journal> {
+        self.driver.record.clone()
+    }
+
+    pub fn executor(&self) -> &Driver {
+        &self.driver
+    }
+
+    /// Runs the job to its end. After an error it is unfinished, and the same command carries on with it.
+    pub async fn run(&self) -> Result<Report> {
+        let Driver { cluster, node, record, .. } = &self.driver;
+        let Record { plan, before, .. } = record.get().await;
+        let progress = tokio::select! {
+            progress = nodeagent_engine::run(&plan, self.journal(), &self.driver) => progress?,
+            lost = self.lease.fence.lost() => return Err(lost),
+        };
+        let after = cluster.get::<Node>(&cluster.all(), node).await?.as_ref().map(Summary::of);
+        if record.get().await.is_spent() {
+            record.delete().await?;
+        }
+        let began = progress.step("cordon").map(|step| step.started);
+        let ended = progress.step("uncordon").or(progress.step("undo:uncordon")).and_then(|step| step.ended);
+        let cordoned_seconds = began.zip(ended).map(|(began, ended)| ended.duration_since(began).as_secs_f64());
+        Ok(Report { plan, progress, before, after, cordoned_seconds })
+    }
+
+    /// Lets the next driver start at once.
+    pub async fn release(self) {
+        self.lease.release().await;
+    }
+}
+
+impl Report {
+    /// Success, or what failed, how that left the node, and what to do.
+    pub fn outcome(&self) -> Result<()> {
+        let Some(problem) = self.progress.problem.clone() else { return Ok(()) };
+        let (node, is_cordoned) = (&self.before.name, self.after.as_ref().is_none_or(|after| after.cordoned));
+        let cordon = if is_cordoned { "stays cordoned" } else { "is not cordoned" };
+        let first = problem.remedy.as_ref().map(|remedy| format!("{remedy}; then ")).unwrap_or_default();
+        Err(match (self.progress.state, &self.progress.undo_problem) {
+            (State::Refused, _) => problem.state("nothing was changed"),
+            (State::RolledBack, _) => {
+                let version =
+                    self.after.as_ref().and_then(|after| after.kubelet_version).map(|version| format!(" to {version}"));
+                problem.state(format!(
+                    "rolled back{}, and {}",
+                    version.unwrap_or_default(),
+                    if is_cordoned { "still cordoned as before" } else { "serving" }
+                ))
+            }
+            (_, Some(worse)) => {
+                problem.state(format!("it could not be restored, and {cordon}: {worse}")).remedy(format!(
+                    "{}; then run `nodeagent rollback {node}`, which finishes the restore and lifts the cordon",
+                    worse.remedy.clone().unwrap_or_else(|| format!(
+                        "find the cause with `nodeagent status {node}` and `nodeagent logs kubelet {node}`"
+                    ))
+                ))
+            }
+            _ => problem
+                .state(format!("left as it was when that happened, and {cordon}"))
+                .remedy(format!("{first}run the same command to try again, or `nodeagent rollback {node}`")),
+        })
+    }
+}

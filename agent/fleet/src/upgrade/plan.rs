@@ -1,0 +1,336 @@
+//! Planning an upgrade while the node serves. Nothing here changes anything.
+
+use k8s_openapi::api::core::v1::{Node, Pod};
+use kube::{ResourceExt, api::ListParams};
+use nodeagent_client::Client;
+use nodeagent_engine::{Action, PlanBuilder};
+use nodeagent_proto::{Intent, Plan, Problem, Result, State, Strategy, Upgrade, Version, check_node_name};
+
+use super::{
+    Care, Job, Options,
+    record::Record,
+    steps::{
+        DeleteToken, MintToken,
+        host::{Prepare, Replace, RestoreHost, Snapshot},
+        node::{Cordon, Drain, RecreateNode, Uncordon},
+        verify::{Probe, Verify, ready_daemonsets},
+    },
+    token, versions,
+};
+use crate::{
+    Agents, Cluster, drain,
+    nodes::{self, CONTROL_PLANE, Summary},
+};
+
+/// A fact of plans that follow a failed one.
+pub(super) const INHERITED: &str = "follows_failed_attempt";
+
+pub(super) enum Found {
+    Unfinished(Box<Job>),
+    /// The Node, and the record of a job that failed or is being given up.
+    Fresh(Box<(Node, Option<Record>)>),
+}
+
+/// Looks for the node and its record. `is_same_job` says whether an unfinished record should be resumed.
+pub(super) async fn find(
+    cluster: &Cluster,
+    agents: &Agents,
+    name: &str,
+    is_same_job: impl Fn(&Record) -> Result<bool>,
+) -> Result<Found> {
+    check_node_name(name)?;
+    let Some((record, _)) = Record::load(cluster, name).await? else {
+        return Ok(Found::Fresh(Box::new((nodes::get(cluster, name).await?, None))));
+    };
+    // One that ended cleanly is still there only if its driver died before removing it.
+    let is_resumed = if record.progress().state.is_active() {
+        is_same_job(&record)?
+    } else {
+        record.is_spent() && is_same_job(&record).unwrap_or(false)
+    };
+    if is_resumed {
+        let found = Some(record.attempt.clone());
+        return Ok(Found::Unfinished(Box::new(Job {
+            cluster: cluster.clone(),
+            agents: agents.clone(),
+            record,
+            found,
+        })));
+    }
+    // A Node that was deleted, or that its kubelet registered bare, is known from the record.
+    let live = cluster
+        .get::<Node>(&cluster.all(), name)
+        .await?
+        .filter(|node| node.uid() == record.node.uid() || !record.is_between_nodes());
+    Ok(Found::Fresh(Box::new((live.unwrap_or_else(|| record.node.clone()), Some(record)))))
+}
+
+impl Record {
+    /// Whether it has ended with nothing left for a retry or a rollback to clear up.
+    pub(super) fn is_spent(&self) -> bool {
+        match self.progress().state {
+            State::Succeeded | State::RolledBack => true,
+            State::Refused => !self.plan.facts.contains_key(INHERITED),
+            _ => false,
+        }
+    }
+
+    /// Whether it stopped between deleting the Node and creating it again.
+    pub(super) fn is_between_nodes(&self) -> bool {
+        let progress = self.progress();
+        progress.step(RecreateNode::NAME).is_some()
+            && ![RecreateNode::NAME, "undo:recreate-node"].iter().any(|step| progress.is_finished(step))
+    }
+}
+
+/// A few Ready Linux nodes with this label, or with any.
+async fn some_nodes(cluster: &Cluster, selector: &str) -> Result<Vec<Summary>> {
+    let (api, filter) = (cluster.all::<Node>(), ListParams::default().labels(selector).limit(20));
+    Ok(cluster
+        .read("listing nodes", || api.list(&filter))
+        .await?
+        .iter()
+        .map(Summary::of)
+        .filter(|node| node.ready)
+        .take(5)
+        .collect())
+}
+
+async fn plan_snapshot(cluster: &Cluster, agents: &Agents) -> Result<Snapshot> {
+    let mut reasons = Vec::new();
+    for node in some_nodes(cluster, CONTROL_PLANE).await? {
+        let check = async {
+            agents
+                .client(&node.name, node.address.as_deref())?
+                .plan(&Intent::EtcdSnapshot {}.into())
+                .await?
+                .check_runnable()
+        };
+        match check.await {
+            // Another operator's upgrade may be taking one just now.
+            Ok(()) | Err(Problem { code: nodeagent_proto::Code::Busy, .. }) => {
+                return Ok(Snapshot { node: node.name, address: node.address });
+            }
+            Err(problem) => reasons.push(format!("{}: {problem}", node.name)),
+        }
+    }
+    let why = if reasons.is_empty() { "no control plane is Ready".into() } else { reasons.join("; ") };
+    Err(Problem::blocked(
+        format!("no etcd snapshot can be taken: {why}"),
+        "get the agent working on a control plane, or add --no-snapshot",
+    ))
+}
+
+async fn plan_probe(
+    cluster: &Cluster,
+    agents: &Agents,
+    agent: &Client,
+    node: &Summary,
+    plan: &mut Plan,
+) -> Result<Option<Probe>> {
+    let mut others = some_nodes(cluster, "kubernetes.io/os=linux").await?;
+    others.retain(|other| other.name != node.name);
+    let answers = |other: Summary| async move {
+        let status = agents.client(&other.name, other.address.as_deref()).ok()?.status().await.ok()?;
+        status.runtime.is_some_and(|runtime| runtime.network_ready).then_some((other.name, other.address))
+    };
+    let mut from: Vec<_> =
+        futures::future::join_all(others.into_iter().map(answers)).await.into_iter().flatten().take(3).collect();
+    if from.is_empty() {
+        plan.warnings.push("No other node's agent answers, so the probe pod is reached only from its own node".into());
+        from.push((node.name.clone(), node.address.clone()));
+    }
+    let Some(runtime) = agent.status().await?.runtime else { return Ok(None) };
+    let no_image =
+        || Problem::blocked("the runtime does not name its sandbox image, which the probe pod needs", "add --no-probe");
+    Ok(plan.require(runtime.sandbox_image.ok_or_else(no_image)).map(|image| Probe { image, from }))
+}
+
+/// The check that ends every job. `expected` is the kubelet's version by then.
+pub(super) async fn plan_verify(
+    job: &mut Job,
+    agent: &Client,
+    care: &Care,
+    expected: Version,
+    earlier: Option<&Record>,
+) -> Result<Verify> {
+    let (cluster, node, plan) = (&job.cluster, &job.record.before, &mut job.record.plan);
+    let pods = cluster
+        .list::<Pod>(&cluster.all(), ListParams::default().fields(&format!("spec.nodeName={}", node.name)))
+        .await?;
+    let mut daemonsets = ready_daemonsets(&pods);
+    // A failed attempt has taken these down, but they ran before it.
+    let stored =
+        earlier.and_then(|earlier| earlier.plan.step(Verify::NAME)).map(|step| step.action[Verify::NAME].clone());
+    daemonsets.extend(
+        stored
+            .and_then(|action| serde_json::from_value::<Verify>(action).ok())
+            .into_iter()
+            .flat_map(|verify| verify.daemonsets),
+    );
+    let probe = if care.no_probe {
+        plan.warnings.push("No probe pod runs, so the pod network is not verified".into());
+        None
+    } else {
+        plan_probe(cluster, &job.agents, agent, node, plan).await?
+    };
+    Ok(Verify { version: expected, daemonsets, probe, seconds: care.verify_seconds })
+}
+
+pub(super) async fn plan_drain(job: &mut Job, care: &Care) -> Result<Drain> {
+    let (node, plan) = (&job.record.before, &mut job.record.plan);
+    let moving = drain::preview(&job.cluster, &node.name, &care.drain, plan).await?;
+    if moving > 0 && !node.ready && care.drain.skip_wait_for_delete_seconds == 0 {
+        plan.warnings.push("The node is NotReady, so its pods may never be confirmed gone; --skip-wait-for-delete-timeout bounds that wait".into());
+    }
+    if node.cordoned && job.record.node.annotations().get(crate::cordon::OWNER) != Some(&job.record.id) {
+        plan.notes.push("The node was cordoned by someone else, and stays so".into());
+    }
+    Ok(Drain { options: care.drain.clone() })
+}
+
+pub(super) fn check_is_linux_worker(node: &Summary) -> Result<()> {
+    if node.labels.contains_key(CONTROL_PLANE) {
+        return Err(Problem::blocked(
+            format!("{} is a control plane", node.name),
+            "nodeagent upgrades workers only; use kubeadm for this node",
+        ));
+    }
+    if node.operating_system == "windows" {
+        return Err(Problem::blocked(format!("{} runs Windows", node.name), "nodeagent upgrades Linux nodes only"));
+    }
+    Ok(())
+}
+
+fn check_can_be_recreated(node: &Node) -> Result<()> {
+    let why = if node.annotations().contains_key("cluster.x-k8s.io/machine") {
+        "a Cluster API Machine owns it, and would be orphaned".to_owned()
+    } else if let Some(finalizer) = node.finalizers().first() {
+        format!("its finalizer {finalizer} would hold up the deletion")
+    } else {
+        return Ok(());
+    };
+    Err(Problem::blocked(format!("the Node cannot be recreated: {why}"), "leave out --recreate-node"))
+}
+
+pub async fn plan_upgrade(cluster: &Cluster, agents: &Agents, name: &str, options: &Options) -> Result<Job> {
+    let goal = &options.goal;
+    let is_same_job = |record: &Record| match &record.goal {
+        Some(stored) if stored == goal => Ok(true),
+        Some(other) => Err(Problem::blocked(
+            "another upgrade of this node is unfinished",
+            format!("finish it with `nodeagent upgrade {name} {other}`, or undo it with `nodeagent rollback {name}`"),
+        )),
+        None => Err(Problem::blocked(
+            "a rollback of this node is unfinished",
+            format!("finish it with `nodeagent rollback {name}`"),
+        )),
+    };
+    let (node, earlier) = match find(cluster, agents, name, is_same_job).await? {
+        Found::Unfinished(job) => return Ok(*job),
+        Found::Fresh(found) => *found,
+    };
+    let found = earlier.as_ref().map(|earlier| earlier.attempt.clone());
+    let mut record = Record::draft(&node, Some(goal.clone()), earlier.as_ref());
+    let earlier = earlier.filter(|earlier| !earlier.is_spent());
+    // Only a failure leaves a restore point that is older than the node's present state and still worth more.
+    let retried =
+        earlier.as_ref().filter(|earlier| earlier.progress().state != State::Cancelled || !record.before.ready);
+    match retried {
+        Some(failed) => record.before.kubelet_version = failed.before.kubelet_version,
+        None => record.restore_point = format!("upgrade-{}", record.attempt),
+    }
+    let before = record.before.clone();
+    check_is_linux_worker(&before)?;
+    let from = before.kubelet_version.ok_or_else(|| {
+        Problem::blocked(format!("{name} has never reported a kubelet version"), "use `nodeagent join`")
+    })?;
+    let (apiserver, discovery) = tokio::try_join!(cluster.version(), token::discovery(cluster))?;
+    versions::check_target(goal.version.series(), apiserver)?;
+    let strategy = versions::choose_strategy(
+        goal.strategy,
+        goal.recreate_node || goal.clean_network,
+        from,
+        goal.version.series(),
+    )?;
+
+    let agent = agents.client(name, before.address.as_deref())?;
+    let mut upgrade = Upgrade {
+        version: goal.version.clone(),
+        restore_point: record.restore_point.clone(),
+        no_rollback: options.no_rollback,
+        cluster_kubelet_config: options.cluster_kubelet_config,
+    };
+    let on_host = agent
+        .plan(&Intent::PrepareUpgrade { upgrade: upgrade.clone(), strategy, discovery: Some(discovery.clone()) }.into())
+        .await?;
+    let fact =
+        |key: &str| on_host.facts.get(key).ok_or_else(|| Problem::failed(format!("the agent's plan lacks {key}")));
+    let exact = fact("package_version")?;
+    let to =
+        Version::within(exact).ok_or_else(|| Problem::failed(format!("the agent offers {exact:?} as a version")))?;
+    upgrade.version = exact.parse()?;
+    if fact("node_name")? != name {
+        let detail = format!("the agent called {name} is on the machine that joined as {}", fact("node_name")?);
+        return Err(Problem::blocked(detail, "install each machine's own identity on it"));
+    }
+
+    record.plan = Plan::new(format!(
+        "upgrade {name} from {from} to {to}, {}",
+        if strategy == Strategy::Rejoin { "by rejoin" } else { "in place" }
+    ));
+    record.plan.facts.extend([("package_version".into(), exact.clone()), ("strategy".into(), strategy.to_string())]);
+    let mut job = Job { cluster: cluster.clone(), agents: agents.clone(), record, found };
+    if from == to && before.ready && earlier.is_none() && !options.again {
+        job.record.plan.notes.push(format!("{name} is already Ready at {to}; --again goes through with it regardless"));
+        return Ok(job);
+    }
+    let plan = &mut job.record.plan;
+    versions::remark(plan, from, to, apiserver);
+    plan.notes.extend(on_host.notes);
+    plan.warnings.extend(on_host.warnings);
+    plan.blockers.extend(on_host.blockers);
+    plan.facts.extend(earlier.as_ref().map(|earlier| (INHERITED.to_owned(), earlier.attempt.clone())));
+    let drain = plan_drain(&mut job, &options.care).await?;
+    let verify = plan_verify(&mut job, &agent, &options.care, to, earlier.as_ref()).await?;
+
+    let (plan, is_rejoin) = (&mut job.record.plan, strategy == Strategy::Rejoin);
+    if options.no_snapshot {
+        plan.warnings.push("No etcd snapshot is taken".into());
+    } else if let Some(snapshot) = plan.require(plan_snapshot(cluster, agents).await) {
+        plan.then(snapshot);
+    }
+    if is_rejoin {
+        plan.then(MintToken {}).undo(MintToken::NAME, DeleteToken {});
+    }
+    let switches_repository = on_host.steps.iter().any(|step| step.id == "switch-repository");
+    plan.then(Prepare { upgrade: upgrade.clone(), strategy, discovery: discovery.clone(), switches_repository })
+        .then(Cordon {})
+        .then(drain);
+    if goal.recreate_node || earlier.as_ref().is_some_and(Record::is_between_nodes) {
+        plan.require(check_can_be_recreated(&node));
+        plan.then(RecreateNode { replace: goal.recreate_node });
+        if !options.no_rollback {
+            plan.undo(RecreateNode::NAME, RecreateNode { replace: false });
+        }
+    }
+    let replace = Replace {
+        upgrade,
+        rejoin: is_rejoin.then_some(discovery),
+        clean_network: goal.clean_network,
+        drain: options.care.drain.clone(),
+    };
+    plan.then(replace).then(verify.clone()).then(Uncordon {});
+    if is_rejoin || earlier.is_some() {
+        plan.then(DeleteToken {});
+    }
+    if !options.no_rollback {
+        // After an earlier failure the node is out of service from the start, and any rollback must end that.
+        let (touched, cordoned) =
+            if earlier.is_some() { (Prepare::NAME, Prepare::NAME) } else { (Replace::NAME, Cordon::NAME) };
+        plan.undo(Prepare::NAME, RestoreHost {})
+            .undo(touched, Verify { version: from, ..verify })
+            .undo(cordoned, Uncordon {});
+    }
+    Ok(job)
+}

@@ -1,0 +1,81 @@
+//! Planning a rollback: of a finished upgrade, a failed one, or one that was stopped halfway.
+
+use nodeagent_engine::{Action, PlanBuilder};
+use nodeagent_proto::{Code, Effect, Intent, Plan, Problem, Result, Version};
+
+use super::{
+    Care, Job,
+    plan::{Found, INHERITED, check_is_linux_worker, find, plan_drain, plan_verify},
+    record::Record,
+    steps::{
+        DeleteToken,
+        host::{Replace, RestoreHost},
+        node::{Cordon, RecreateNode, Uncordon},
+    },
+};
+use crate::{Agents, Cluster};
+
+pub async fn plan_rollback(cluster: &Cluster, agents: &Agents, name: &str, care: &Care) -> Result<Job> {
+    let (node, earlier) = match find(cluster, agents, name, |record| Ok(record.goal.is_none())).await? {
+        Found::Unfinished(job) => return Ok(*job),
+        Found::Fresh(found) => *found,
+    };
+    let mut record = Record::draft(&node, None, earlier.as_ref());
+    check_is_linux_worker(&record.before)?;
+    let agent = agents.client(name, record.before.address.as_deref())?;
+    let intent = Intent::Rollback { restore_point: earlier.as_ref().map(|earlier| earlier.restore_point.clone()) };
+    let on_host = agent.plan(&intent.into()).await.map_err(|problem| match problem.code {
+        Code::Busy => problem.remedy("the node finishes that by itself; run this command again when it has"),
+        _ => problem,
+    })?;
+    let version =
+        on_host.facts.get("kubelet_version").and_then(|text| Version::within(text)).or(record.before.kubelet_version);
+    let version = version.ok_or_else(|| Problem::failed(format!("the earlier version of {name} is not known")))?;
+    record.restore_point = on_host.facts.get("restore_point").cloned().unwrap_or(record.restore_point);
+    record.plan = Plan::new(format!("roll {name} back to {version}"));
+    let restarts_kubelet = on_host.effect() >= Effect::Disrupts;
+    let mut job = Job {
+        cluster: cluster.clone(),
+        agents: agents.clone(),
+        record,
+        found: earlier.as_ref().map(|earlier| earlier.attempt.clone()),
+    };
+    if earlier.is_none()
+        && !restarts_kubelet
+        && on_host.facts.get("packages_differ").is_some_and(|differ| differ == "false")
+    {
+        job.record.plan.notes.push(format!("{name} is already as it was before its last upgrade"));
+        return Ok(job);
+    }
+
+    let was_replaced = |earlier: &Record| {
+        earlier.goal.is_none()
+            || earlier.plan.facts.contains_key(INHERITED)
+            || earlier.progress().step(Replace::NAME).is_some()
+    };
+    let needs_verifying = restarts_kubelet || earlier.as_ref().is_some_and(was_replaced);
+    let drain = if restarts_kubelet { Some(plan_drain(&mut job, care).await?) } else { None };
+    let verify = if needs_verifying {
+        Some(plan_verify(&mut job, &agent, care, version, earlier.as_ref()).await?)
+    } else {
+        None
+    };
+    let plan = &mut job.record.plan;
+    plan.notes.extend(on_host.notes);
+    plan.facts.extend(earlier.as_ref().map(|earlier| (INHERITED.to_owned(), earlier.attempt.clone())));
+    if earlier.as_ref().is_some_and(Record::is_between_nodes) {
+        plan.then(RecreateNode { replace: false });
+    }
+    if let Some(drain) = drain {
+        plan.then(Cordon {}).then(drain);
+    }
+    plan.then(RestoreHost {});
+    if let Some(verify) = verify {
+        plan.then(verify);
+    }
+    plan.then(Uncordon {});
+    if earlier.is_some() {
+        plan.then(DeleteToken {});
+    }
+    Ok(job)
+}

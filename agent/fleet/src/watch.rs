@@ -1,0 +1,51 @@
+//! A live view of some objects, so that waits are watches and not sleeps.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use futures::{StreamExt, stream::BoxStream};
+use kube::{
+    Api, ResourceExt,
+    runtime::watcher::{self, Event},
+};
+
+use crate::cluster::Object;
+
+pub(crate) struct Watch<K> {
+    events: BoxStream<'static, watcher::Result<Event<K>>>,
+    objects: BTreeMap<String, K>,
+    relisted: BTreeMap<String, K>,
+    pub has_listed: bool,
+}
+
+impl<K: Object> Watch<K> {
+    pub fn new(api: Api<K>, config: watcher::Config) -> Self {
+        // A short watch bounds how long a dead connection can pass for a quiet one.
+        let events = watcher::watcher(api, config.timeout(15)).then(async |event| {
+            if event.is_err() {
+                tokio::time::sleep(Duration::from_millis(500)).await;
+            }
+            event
+        });
+        Self { events: events.boxed(), objects: BTreeMap::new(), relisted: BTreeMap::new(), has_listed: false }
+    }
+
+    pub fn objects(&self) -> impl Iterator<Item = &K> {
+        self.objects.values()
+    }
+
+    /// Returns after the next change or failure. Safe to cancel.
+    pub async fn changed(&mut self) {
+        let uid = |object: &K| object.uid().unwrap_or_default();
+        loop {
+            match self.events.next().await {
+                Some(Ok(Event::Init)) => self.relisted.clear(),
+                Some(Ok(Event::InitApply(object))) => drop(self.relisted.insert(uid(&object), object)),
+                Some(Ok(Event::InitDone)) => break self.objects = std::mem::take(&mut self.relisted),
+                Some(Ok(Event::Apply(object))) => break drop(self.objects.insert(uid(&object), object)),
+                Some(Ok(Event::Delete(object))) => break drop(self.objects.remove(&uid(&object))),
+                Some(Err(_)) | None => return,
+            }
+        }
+        self.has_listed = true;
+    }
+}

@@ -1,0 +1,137 @@
+//! The few calls that a node makes to its apiserver, with the kubelet's credentials or a bootstrap token.
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+use base64::{Engine, prelude::BASE64_STANDARD};
+use nodeagent_pki::{CertificateFacts, read_certificates};
+use nodeagent_proto::{Code, Context, Discovery, Problem, Result, Token, Version, causes};
+use reqwest::{Certificate, Client, ClientBuilder, RequestBuilder, StatusCode};
+use serde_json::{Value, json};
+
+use crate::{Paths, kubelet::Credentials};
+
+const FRESH_TOKEN: &str = "make a new token with `kubeadm token create --print-join-command`";
+
+/// What a node that holds a working token can see.
+pub struct Admission {
+    pub cluster_version: Option<Version>,
+    /// kubeadm refuses to join under the name of a Ready node.
+    pub name_is_ready: bool,
+}
+
+#[async_trait]
+pub trait ApiServer: Send + Sync {
+    /// Checks all that a join depends on: the endpoint, the CA's pin, the token's signature and its login.
+    async fn prove(&self, discovery: &Discovery, token: &Token, node: &str) -> Result<Admission>;
+    /// Reports, as the stopped kubelet, what the cluster would otherwise take most of a minute to notice.
+    async fn mark_not_ready(&self, node: &str) -> Result<()>;
+    async fn kubelet_config(&self) -> Result<Value>;
+    async fn version(&self) -> Result<Option<Version>>;
+}
+
+pub struct Https(pub Paths);
+
+fn builder(ca: &[u8]) -> Result<ClientBuilder> {
+    let roots = Certificate::from_pem_bundle(ca).context("reading the cluster's CA")?;
+    Ok(Client::builder().no_proxy().timeout(Duration::from_secs(10)).tls_certs_only(roots))
+}
+
+/// The reply's JSON; null for 404.
+async fn send(request: RequestBuilder) -> Result<Value> {
+    let unreachable = |why: String| {
+        Problem::new(Code::Unreachable, format!("this node cannot reach the apiserver: {why}"))
+            .remedy("check the endpoint, and the network between the node and it")
+    };
+    let reply = request.send().await.map_err(|error| unreachable(causes(&error)))?;
+    match reply.status() {
+        StatusCode::NOT_FOUND => Ok(Value::Null),
+        status if status.is_success() => reply.json().await.map_err(|error| unreachable(causes(&error))),
+        status @ (StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) => {
+            Err(Problem::new(Code::Blocked, format!("the apiserver answers {status} for {}", reply.url().path())))
+        }
+        status => Err(unreachable(format!("it answers {status}"))),
+    }
+}
+
+fn embedded_yaml(config_map: &Value, key: &str) -> Value {
+    config_map["data"][key].as_str().and_then(|text| serde_saphyr::from_str(text).ok()).unwrap_or_default()
+}
+
+async fn version(client: &Client, server: &str) -> Result<Option<Version>> {
+    Ok(send(client.get(format!("{server}/version"))).await?["gitVersion"].as_str().and_then(Version::within))
+}
+
+impl Https {
+    fn as_kubelet(&self) -> Result<(Client, String)> {
+        let credentials =
+            Credentials::read(&self.0)?.ok_or_else(|| Problem::failed("this machine has not joined a cluster"))?;
+        let pem = [&credentials.certificate[..], b"\n", &credentials.key].concat();
+        let identity = reqwest::Identity::from_pem(&pem).context("reading the kubelet's key")?;
+        Ok((builder(&credentials.ca)?.identity(identity).build().context("configuring TLS")?, credentials.server))
+    }
+}
+
+#[async_trait]
+impl ApiServer for Https {
+    async fn prove(&self, discovery: &Discovery, token: &Token, node: &str) -> Result<Admission> {
+        let server = format!("https://{}", discovery.endpoint);
+        // As in kubeadm, the first request is anonymous and unverified; the token is sent only once the pin matches.
+        let stranger = builder(b"")?.tls_danger_accept_invalid_certs(true).build().context("configuring TLS")?;
+        let info =
+            send(stranger.get(format!("{server}/api/v1/namespaces/kube-public/configmaps/cluster-info"))).await?;
+        let kubeconfig = embedded_yaml(&info, "kubeconfig");
+        let ca = kubeconfig["clusters"][0]["cluster"]["certificate-authority-data"].as_str().unwrap_or_default();
+        let no_cluster = |_| {
+            Problem::blocked(format!("{} publishes no kubeadm cluster-info", discovery.endpoint), "check the endpoint")
+        };
+        let offered = read_certificates(&BASE64_STANDARD.decode(ca).unwrap_or_default()).map_err(no_cluster)?;
+        let is_pinned =
+            |der: &[u8]| CertificateFacts::of(der).is_ok_and(|ca| discovery.ca_cert_hashes.contains(&ca.key_hash));
+        let pinned = offered.iter().filter(|der| is_pinned(der)).map(|der| Certificate::from_der(der));
+        let pinned = pinned.collect::<Result<Vec<_>, _>>().context("reading the cluster's CA")?;
+        if pinned.is_empty() {
+            let detail = format!("the CA of the cluster at {} does not match the given hash", discovery.endpoint);
+            return Err(Problem::blocked(detail, "take a fresh join line from the cluster that you mean"));
+        }
+        if info["data"][format!("jws-kubeconfig-{}", token.id())].is_null() {
+            return Err(Problem::blocked(
+                format!("token {} has expired, or the cluster never had it", token.id()),
+                FRESH_TOKEN,
+            ));
+        }
+        let client = builder(b"")?.tls_certs_only(pinned).build().context("configuring TLS")?;
+        let namesake = send(client.get(format!("{server}/api/v1/nodes/{node}")).bearer_auth(token.expose())).await;
+        let namesake = namesake.map_err(|problem| match problem.code {
+            Code::Blocked => problem.during(format!("token {} is not accepted", token.id())).remedy(FRESH_TOKEN),
+            _ => problem,
+        })?;
+        let mut conditions = namesake["status"]["conditions"].as_array().into_iter().flatten();
+        let name_is_ready = conditions.any(|condition| condition["type"] == "Ready" && condition["status"] == "True");
+        Ok(Admission { cluster_version: version(&client, &server).await.ok().flatten(), name_is_ready })
+    }
+
+    async fn mark_not_ready(&self, node: &str) -> Result<()> {
+        let (client, server) = self.as_kubelet()?;
+        let patch = json!({"status": {"conditions": [{
+            "type": "Ready",
+            "status": "False",
+            "reason": "KubeletStopped",
+            "message": "nodeagent stopped the kubelet to reset this node",
+            "lastTransitionTime": format!("{:.0}", jiff::Timestamp::now()),
+        }]}});
+        let request = client.patch(format!("{server}/api/v1/nodes/{node}/status")).body(patch.to_string());
+        send(request.header("content-type", "application/strategic-merge-patch+json")).await.map(drop)
+    }
+
+    async fn kubelet_config(&self) -> Result<Value> {
+        let (client, server) = self.as_kubelet()?;
+        let map = send(client.get(format!("{server}/api/v1/namespaces/kube-system/configmaps/kubelet-config"))).await?;
+        Ok(embedded_yaml(&map, "kubelet"))
+    }
+
+    async fn version(&self) -> Result<Option<Version>> {
+        let (client, server) = self.as_kubelet()?;
+        version(&client, &server).await
+    }
+}

@@ -1,0 +1,114 @@
+//! Short-lived programs that are children of the agent and end with it.
+
+use std::{
+    ffi::{OsStr, OsString},
+    path::{Path, PathBuf},
+    process::Stdio,
+    time::Duration,
+};
+
+use nodeagent_proto::{Code, Context, Problem, Result};
+use tokio::io::AsyncWriteExt;
+
+const SEARCH_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// Untranslated output, no prompts, and no restarts behind our back.
+pub const ENVIRONMENT: [(&str, &str); 6] = [
+    ("PATH", SEARCH_PATH),
+    ("LC_ALL", "C"),
+    ("LANGUAGE", ""),
+    ("DEBIAN_FRONTEND", "noninteractive"),
+    ("NEEDRESTART_SUSPEND", "1"),
+    ("APT_LISTCHANGES_FRONTEND", "none"),
+];
+
+pub fn find(program: impl AsRef<Path>) -> Option<PathBuf> {
+    std::env::split_paths(SEARCH_PATH).map(|dir| dir.join(&program)).find(|path| path.is_file())
+}
+
+pub struct Command {
+    pub program: PathBuf,
+    pub arguments: Vec<OsString>,
+    pub limit: Duration,
+    input: Vec<u8>,
+}
+
+pub struct Output {
+    pub success: bool,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+/// The end of a program's output, which is where it says what went wrong.
+pub fn last_words(output: &str) -> String {
+    let is_news = |line: &&str| !line.is_empty() && !line.starts_with("To see the stack trace");
+    let lines: Vec<_> = output.lines().map(str::trim).filter(is_news).collect();
+    let last = lines[lines.len().saturating_sub(6)..].iter().map(|line| line.chars().take(400).collect::<String>());
+    last.collect::<Vec<_>>().join("\n")
+}
+
+impl Command {
+    pub fn new(program: impl Into<PathBuf>, arguments: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
+        Self { program: program.into(), arguments: Vec::new(), limit: Duration::from_secs(30), input: Vec::new() }
+            .args(arguments)
+    }
+
+    pub fn args(mut self, arguments: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
+        self.arguments.extend(arguments.into_iter().map(|argument| argument.as_ref().to_owned()));
+        self
+    }
+
+    pub fn arg(self, argument: impl AsRef<OsStr>) -> Self {
+        self.args([argument])
+    }
+
+    pub fn limit(self, seconds: u64) -> Self {
+        Self { limit: Duration::from_secs(seconds), ..self }
+    }
+
+    pub fn input(self, input: impl Into<Vec<u8>>) -> Self {
+        Self { input: input.into(), ..self }
+    }
+
+    pub fn name(&self) -> String {
+        crate::files::name_of(&self.program)
+    }
+
+    pub fn locate(&self) -> Result<PathBuf> {
+        find(&self.program).ok_or_else(|| Problem::new(Code::NotFound, format!("{} is not installed", self.name())))
+    }
+
+    pub fn spawn(&self) -> Result<tokio::process::Child> {
+        let mut command = tokio::process::Command::new(self.locate()?);
+        command.args(&self.arguments).envs(ENVIRONMENT).env_remove("NOTIFY_SOCKET").kill_on_drop(true);
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command.spawn().context(format!("starting {}", self.name()))
+    }
+
+    /// Runs it, whatever its exit status.
+    pub async fn output(&self) -> Result<Output> {
+        let mut child = self.spawn()?;
+        let stdin = child.stdin.take();
+        let feed = async {
+            if let Some(mut stdin) = stdin {
+                // A program that stops reading says why in its exit status.
+                let _ = stdin.write_all(&self.input).await;
+            }
+        };
+        let finished = tokio::time::timeout(self.limit, async { tokio::join!(feed, child.wait_with_output()).1 }).await;
+        let late = || format!("{} did not finish within {} s", self.name(), self.limit.as_secs());
+        let output = finished.map_err(|_| Problem::new(Code::Timeout, late()))?.context(self.name())?;
+        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+        Ok(Output { success: output.status.success(), stdout: text(&output.stdout), stderr: text(&output.stderr) })
+    }
+
+    /// Its standard output, if it succeeds.
+    pub async fn run(&self) -> Result<String> {
+        let Output { success, stdout, stderr } = self.output().await?;
+        if success {
+            return Ok(stdout);
+        }
+        let said = if stderr.trim().is_empty() { stdout } else { stderr };
+        Err(Problem::failed(format!("{} failed: {}", self.name(), last_words(&said))))
+    }
+}

@@ -1,0 +1,113 @@
+//! Running kubeadm, and writing the configuration that it is given.
+
+use std::path::Path;
+
+use async_trait::async_trait;
+use nodeagent_proto::{Discovery, Problem, Result, Token, Version};
+use serde_json::{Map, Value, json};
+
+use crate::{command::Command, files, kubelet::Flag, services::run_job};
+
+#[async_trait]
+pub trait Kubeadm: Send + Sync {
+    async fn version(&self) -> Result<Version>;
+    /// Deletes into whatever is still mounted under the kubelet's directory, so the caller unmounts first.
+    async fn reset(&self, cri_socket: &str) -> Result<()>;
+    /// Creates `receipt` on success, even if the agent is no longer there to see it.
+    async fn join(&self, config: &Path, receipt: &Path) -> Result<()>;
+    async fn upgrade_node(&self, patches: &Path) -> Result<()>;
+}
+
+pub struct InstalledKubeadm;
+
+#[async_trait]
+impl Kubeadm for InstalledKubeadm {
+    async fn version(&self) -> Result<Version> {
+        let said = Command::new("kubeadm", ["version", "--output=short"]).run().await?;
+        Version::within(&said).ok_or_else(|| Problem::failed(format!("kubeadm gives its version as {said:?}")))
+    }
+
+    async fn reset(&self, cri_socket: &str) -> Result<()> {
+        // That phase empties /var/lib/etcd even on a worker.
+        let reset = Command::new("kubeadm", ["reset", "--force", "--skip-phases=remove-etcd-member"]);
+        run_job(&reset.arg(format!("--cri-socket={cri_socket}")).limit(120), None).await
+    }
+
+    async fn join(&self, config: &Path, receipt: &Path) -> Result<()> {
+        run_job(&Command::new("kubeadm", ["join", "--config"]).arg(config).limit(300), Some(receipt)).await
+    }
+
+    async fn upgrade_node(&self, patches: &Path) -> Result<()> {
+        run_job(&Command::new("kubeadm", ["upgrade", "node", "--patches"]).arg(patches).limit(120), None).await
+    }
+}
+
+/// Writes a directory for kubeadm's `--patches` that lays `settings` over the cluster's kubelet configuration.
+pub fn write_patches(dir: &Path, settings: &Value) -> Result<()> {
+    files::write(&dir.join("kubeletconfiguration+merge.json"), settings.to_string(), 0o600)
+}
+
+pub struct JoinConfiguration<'a> {
+    pub discovery: &'a Discovery,
+    pub token: &'a Token,
+    pub node_name: &'a str,
+    pub cri_socket: &'a str,
+    pub kubelet_flags: &'a [Flag],
+    pub patches: &'a Path,
+}
+
+impl JoinConfiguration<'_> {
+    /// In the API version that this kubeadm accepts. JSON is YAML, and keeps every value as text.
+    pub fn render(&self, kubeadm: Version) -> Value {
+        let flags = self.kubelet_flags.iter();
+        let mut config = json!({
+            "kind": "JoinConfiguration",
+            "discovery": {"bootstrapToken": {
+                "apiServerEndpoint": self.discovery.endpoint,
+                "token": self.token,
+                "caCertHashes": self.discovery.ca_cert_hashes,
+            }},
+            "nodeRegistration": {
+                "name": self.node_name,
+                "criSocket": self.cri_socket,
+                // Static pods are put back before the join; older kubeadm wants crictl, but a join never runs it.
+                "ignorePreflightErrors": ["DirAvailable--etc-kubernetes-manifests", "FileExisting-crictl"],
+            },
+            "patches": {"directory": self.patches},
+        });
+        if kubeadm.series() >= (1, 31) {
+            config["apiVersion"] = "kubeadm.k8s.io/v1beta4".into();
+            config["nodeRegistration"]["kubeletExtraArgs"] =
+                flags.map(|flag| json!({"name": flag.name, "value": flag.value})).collect();
+            config["timeouts"] = json!({"discovery": "1m", "kubeletHealthCheck": "1m", "tlsBootstrap": "2m"});
+        } else {
+            config["apiVersion"] = "kubeadm.k8s.io/v1beta3".into();
+            let flags: Map<_, _> = flags.map(|flag| (flag.name.clone(), flag.value.clone().into())).collect();
+            config["nodeRegistration"]["kubeletExtraArgs"] = flags.into();
+            config["discovery"]["timeout"] = "1m".into();
+        }
+        config
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn extra_arguments_take_the_shape_of_each_api_version() {
+        let config = JoinConfiguration {
+            discovery: &Discovery { endpoint: "cp:6443".into(), ca_cert_hashes: vec![] },
+            token: &"abcdef.0123456789abcdef".parse().unwrap(),
+            node_name: "123",
+            cri_socket: "unix:///c.sock",
+            kubelet_flags: &[Flag { name: "max-pods".into(), value: "50".into() }],
+            patches: Path::new("/p"),
+        };
+        let [old, new] = ["1.30.3", "1.31.0"].map(|version| config.render(Version::within(version).unwrap()));
+        assert_eq!(old["apiVersion"], "kubeadm.k8s.io/v1beta3");
+        assert_eq!(old["nodeRegistration"]["kubeletExtraArgs"], json!({"max-pods": "50"}));
+        assert_eq!(new["apiVersion"], "kubeadm.k8s.io/v1beta4");
+        assert_eq!(new["nodeRegistration"]["kubeletExtraArgs"], json!([{"name": "max-pods", "value": "50"}]));
+    }
+}

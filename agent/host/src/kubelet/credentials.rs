@@ -1,0 +1,86 @@
+//! Which cluster the node belongs to, and as whom, from the kubelet's own credentials.
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use nodeagent_pki::{CertificateFacts, read_certificates};
+use nodeagent_proto::{Certificate, Context, Membership, NodeRole, Problem, Result};
+use serde_json::Value;
+
+use crate::{Paths, files};
+
+/// The contents of `kubelet.conf`, with PEM loaded from wherever it points.
+pub struct Credentials {
+    pub server: String,
+    pub ca: Vec<u8>,
+    pub certificate: Vec<u8>,
+    pub key: Vec<u8>,
+}
+
+fn pem(paths: &Paths, section: &Value, field: &str) -> Result<Vec<u8>> {
+    if let Some(data) = section[format!("{field}-data")].as_str() {
+        return BASE64_STANDARD.decode(data.trim()).context(format!("{field}-data in kubelet.conf"));
+    }
+    let file = section[field].as_str().ok_or_else(|| Problem::failed(format!("kubelet.conf has no {field}")))?;
+    files::read(&paths.follow(file))?
+        .ok_or_else(|| Problem::failed(format!("{file}, named in kubelet.conf, is missing")))
+}
+
+impl Credentials {
+    /// `None` on a machine that has not joined.
+    pub fn read(paths: &Paths) -> Result<Option<Self>> {
+        let Some(config) = files::read_yaml(&paths.kubeconfig())? else { return Ok(None) };
+        let (cluster, user) = (&config["clusters"][0]["cluster"], &config["users"][0]["user"]);
+        Ok(Some(Self {
+            server: cluster["server"].as_str().unwrap_or_default().to_owned(),
+            ca: pem(paths, cluster, "certificate-authority")?,
+            certificate: pem(paths, user, "client-certificate")?,
+            key: pem(paths, user, "client-key")?,
+        }))
+    }
+
+    pub fn facts(&self) -> Result<CertificateFacts> {
+        first_certificate(&self.certificate).map_err(|problem| problem.during("the kubelet's client certificate"))
+    }
+}
+
+fn first_certificate(pem: &[u8]) -> Result<CertificateFacts> {
+    CertificateFacts::of(&read_certificates(pem)?[0])
+}
+
+fn key_hashes(pem: &[u8]) -> Result<Vec<String>> {
+    read_certificates(pem)?.iter().map(|certificate| Ok(CertificateFacts::of(certificate)?.key_hash)).collect()
+}
+
+/// Pins of the CA in `pki/ca.crt`; none on a machine that has been reset.
+pub fn cluster_ca_hashes(paths: &Paths) -> Result<Vec<String>> {
+    files::read(&paths.cluster_ca())?.map_or(Ok(Vec::new()), |pem| key_hashes(&pem))
+}
+
+pub fn is_control_plane(paths: &Paths) -> bool {
+    ["kube-apiserver.yaml", "etcd.yaml"].iter().any(|manifest| paths.manifests().join(manifest).exists())
+}
+
+pub fn membership(paths: &Paths) -> Result<Option<Membership>> {
+    let Some(credentials) = Credentials::read(paths)? else { return Ok(None) };
+    Ok(Some(Membership {
+        // The certificate is what the apiserver believes; the hostname may differ.
+        node_name: credentials.facts()?.common_name.trim_start_matches("system:node:").to_owned(),
+        role: if is_control_plane(paths) { NodeRole::ControlPlane } else { NodeRole::Worker },
+        ca_cert_hashes: key_hashes(&credentials.ca)?,
+        server: credentials.server,
+    }))
+}
+
+/// The Kubernetes certificates that can be read, soonest to expire first.
+pub fn certificates(paths: &Paths) -> Vec<Certificate> {
+    let client = Credentials::read(paths).ok().flatten().and_then(|credentials| credentials.facts().ok());
+    let on_disk =
+        [paths.pki(), paths.pki().join("etcd")].into_iter().flat_map(|dir| files::list(&dir).unwrap_or_default());
+    let on_disk = on_disk.filter(|path| path.extension().is_some_and(|found| found == "crt")).filter_map(|path| {
+        let facts = first_certificate(&files::read(&path).ok()??).ok()?;
+        Some((path.strip_prefix(paths.pki()).ok()?.display().to_string(), facts))
+    });
+    let named = client.map(|facts| ("kubelet client".to_owned(), facts)).into_iter().chain(on_disk);
+    let mut certificates: Vec<_> = named.map(|(name, facts)| Certificate { name, expires: facts.not_after }).collect();
+    certificates.sort_by_key(|certificate| certificate.expires);
+    certificates
+}

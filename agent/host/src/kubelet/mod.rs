@@ -1,0 +1,66 @@
+//! The kubelet: its credentials, its settings, and the running program.
+
+mod credentials;
+mod settings;
+
+use std::{os::unix::fs::MetadataExt, path::Path, time::Duration};
+
+use async_trait::async_trait;
+pub use credentials::{Credentials, certificates, cluster_ca_hashes, is_control_plane, membership};
+use nodeagent_proto::{Context, Problem, Result};
+pub use settings::{Flag, KUBEADM_FLAGS, config_differences, cri_socket, drop_flag, kubeadm_flags, local_config};
+
+use crate::{
+    Paths,
+    command::{Command, last_words},
+    files,
+};
+
+#[async_trait]
+pub trait Kubelet: Send + Sync {
+    /// Asks the kubelet's own health endpoint.
+    async fn check_health(&self) -> Result<()>;
+    /// False when the process still runs a binary that a package has since replaced.
+    fn runs_installed_binary(&self, pid: u32) -> bool;
+    /// What the kubelet at `binary` says against these arguments, if anything. It is never started.
+    async fn objection(&self, binary: &Path, arguments: &[String]) -> Result<Option<String>>;
+}
+
+pub struct InstalledKubelet(pub Paths);
+
+#[async_trait]
+impl Kubelet for InstalledKubelet {
+    async fn check_health(&self) -> Result<()> {
+        let config = files::read_yaml(&self.0.kubelet_config())?.unwrap_or_default();
+        let port = config["healthzPort"].as_u64().unwrap_or(10248);
+        if port == 0 {
+            return Ok(());
+        }
+        let address = config["healthzBindAddress"].as_str().and_then(|address| address.parse().ok());
+        let address = address.filter(|ip: &std::net::IpAddr| !ip.is_unspecified()).unwrap_or([127, 0, 0, 1].into());
+        let address = std::net::SocketAddr::new(address, u16::try_from(port).context("the kubelet's healthzPort")?);
+        let client = reqwest::Client::builder().no_proxy().tls_certs_only([]).timeout(Duration::from_secs(2)).build();
+        let reply = client.context("asking the kubelet")?.get(format!("http://{address}/healthz")).send().await;
+        match reply.map(|reply| reply.status()) {
+            Ok(status) if status.is_success() => Ok(()),
+            Ok(status) => Err(Problem::failed(format!("the kubelet's health endpoint answers {status}"))),
+            Err(_) => Err(Problem::failed(format!("the kubelet's health endpoint at {address} does not answer"))),
+        }
+    }
+
+    fn runs_installed_binary(&self, pid: u32) -> bool {
+        let exe = format!("/proc/{pid}/exe");
+        let inode = |path: &Path| path.metadata().ok().map(|file| file.ino());
+        // A replaced file's link reads "… (deleted)", which names nothing.
+        std::fs::read_link(&exe).is_ok_and(|path| inode(&path).is_some() && inode(&path) == inode(Path::new(&exe)))
+    }
+
+    async fn objection(&self, binary: &Path, arguments: &[String]) -> Result<Option<String>> {
+        // Every flag is parsed before either of these two takes effect and ends the program.
+        let said = Command::new(binary, ["--version", "--help"]).args(arguments).output().await?;
+        let complaint = said.stderr.lines().find_map(|line| line.split_once("failed to parse kubelet flag: "));
+        let complaint =
+            complaint.map_or_else(|| last_words(&said.stderr), |(_, why)| why.trim_end_matches('"').to_owned());
+        Ok((!said.success).then_some(complaint))
+    }
+}

@@ -1,0 +1,64 @@
+//! One module for each thing on a machine.
+//!
+//! Whatever differs between platforms sits behind a small trait, chosen once in [`Host::this_machine`].
+//! Plain files are reached through [`Paths`], so tests can root a whole machine in a temporary directory.
+
+pub mod apiserver;
+pub mod archive;
+mod command;
+pub mod etcd;
+pub mod files;
+mod grpc;
+pub mod kubeadm;
+pub mod kubelet;
+pub mod mounts;
+pub mod network;
+pub mod packages;
+mod paths;
+pub mod runtime;
+pub mod services;
+mod status;
+
+use std::sync::Arc;
+
+pub use paths::Paths;
+
+/// Where slow work says what it is doing or waiting for.
+pub type Say<'a> = &'a (dyn Fn(&str) + Send + Sync);
+
+#[derive(Clone)]
+pub struct Host {
+    pub paths: Paths,
+    pub services: Arc<dyn services::Services>,
+    pub packages: Arc<dyn packages::Packages>,
+    pub kubeadm: Arc<dyn kubeadm::Kubeadm>,
+    pub kubelet: Arc<dyn kubelet::Kubelet>,
+    pub runtime: Arc<dyn runtime::Runtime>,
+    pub mounts: Arc<dyn mounts::Mounts>,
+    pub network: Arc<dyn network::Network>,
+    pub apiserver: Arc<dyn apiserver::ApiServer>,
+    pub etcd: Arc<dyn etcd::Etcd>,
+}
+
+impl Host {
+    pub fn this_machine() -> Self {
+        nodeagent_pki::install_crypto_provider();
+        let paths = Paths::at("/");
+        Self {
+            services: Arc::new(services::Systemd),
+            packages: Arc::new(packages::Apt::new(paths.clone())),
+            kubeadm: Arc::new(kubeadm::InstalledKubeadm),
+            kubelet: Arc::new(kubelet::InstalledKubelet(paths.clone())),
+            runtime: Arc::new(runtime::Cri),
+            mounts: Arc::new(mounts::MountTable),
+            network: Arc::new(network::Netfilter(paths.clone())),
+            apiserver: Arc::new(apiserver::Https(paths.clone())),
+            etcd: Arc::new(etcd::LocalMember(paths.clone())),
+            paths,
+        }
+    }
+}
+
+fn pattern(source: &str) -> regex::Regex {
+    regex::Regex::new(source).expect("patterns are constants")
+}

@@ -1,0 +1,98 @@
+//! What Kubernetes and each CNI leave on a machine. A new CNI is one more entry.
+//!
+//! Patterns match whole names. Whatever matches none of them is somebody else's.
+
+use std::sync::LazyLock;
+
+use regex::Regex;
+
+pub struct Owner {
+    pub chains: &'static [&'static str],
+    /// Comments of rules that it puts in other people's chains.
+    pub rule_comments: &'static [&'static str],
+    /// `FAMILY NAME`.
+    pub nft_tables: &'static [&'static str],
+    pub ipsets: &'static [&'static str],
+    pub links: &'static [&'static str],
+    /// Files in `/etc/cni/net.d` that its DaemonSet writes again at each start.
+    pub configs: &'static [&'static str],
+    /// Literal paths.
+    pub directories: &'static [&'static str],
+}
+
+const NOTHING: Owner =
+    Owner { chains: &[], rule_comments: &[], nft_tables: &[], ipsets: &[], links: &[], configs: &[], directories: &[] };
+
+const KUBERNETES: Owner = Owner {
+    chains: &[
+        "KUBE-(FIREWALL|IPTABLES-HINT|KUBELET-CANARY|MARK-DROP|MARK-MASQ|POSTROUTING)",
+        "KUBE-(SERVICES|EXTERNAL-SERVICES|NODEPORTS|FORWARD|PROXY-FIREWALL|PROXY-CANARY)",
+        "KUBE-(SVC|SVL|EXT|FW|SEP|XLB)-[A-Z2-7]{16}",
+        "KUBE-(NODE-PORT|LOAD-BALANCER|SOURCE-RANGES-FIREWALL|IPVS-FILTER|IPVS-OUT-FILTER)",
+    ],
+    nft_tables: &["ip6? kube-proxy"],
+    ipsets: &[
+        "KUBE-(6-)?(CLUSTER-IP|LOOP-BACK|IPVS-IPS|HEALTH-CHECK-NODE-PORT|(EXTERNAL-IP|LOAD-BALANCER|NODE-PORT)[-A-Z]*)",
+    ],
+    links: &["kube-ipvs0", "kube-bridge", "nodelocaldns"],
+    ..NOTHING
+};
+
+/// The reference plugins, which podman and nerdctl use too.
+pub const CNI_PLUGINS: Owner = Owner {
+    chains: &[
+        "CNI-[0-9a-f]{24}",
+        "CNI-(DN|SN)-[0-9a-f]{21}",
+        "CNI-HOSTPORT-(DNAT|SETMARK|MASQ|SNAT)",
+        "CNI-(FORWARD|ISOLATION-STAGE-[12])",
+    ],
+    nft_tables: &["inet cni_plugins_masquerade", "ip6? cni_hostport"],
+    links: &["cni0"],
+    ..NOTHING
+};
+
+const FLANNEL: Owner = Owner {
+    chains: &["FLANNEL-(FWD|POSTRTG)"],
+    rule_comments: &["flanneld (masq|forward)"],
+    nft_tables: &["ip flannel-ipv4", "ip6 flannel-ipv6"],
+    links: &[r"flannel(-v6)?\.[0-9]+", "flannel-wg(-v6)?", r"flannel\.ipip", "flannel0"],
+    configs: &[r"10-flannel\.conflist"],
+    directories: &["/run/flannel", "/var/lib/cni/flannel"],
+    ..NOTHING
+};
+
+const CALICO: Owner = Owner {
+    chains: &["cali-.+"],
+    rule_comments: &["cali:[-_A-Za-z0-9]{16}"],
+    nft_tables: &["ip6? calico", "arp calico-arp"],
+    ipsets: &["cali[46][0t].+"],
+    links: &["cali[0-9a-f]{11}", r"vxlan(-v6)?\.calico", r"(wireguard|wg-v6|bpfin|bpfout)\.cali"],
+    configs: &[r"10-calico\.conflist", "calico-kubeconfig"],
+    directories: &["/var/lib/calico", "/run/calico"],
+};
+
+const CILIUM: Owner = Owner {
+    chains: &["(OLD_)?CILIUM_(INPUT|OUTPUT|FORWARD|PRE_(nat|mangle|raw)|POST_(nat|mangle)|OUTPUT_(nat|raw))"],
+    ipsets: &["cilium_node_set_v[46]"],
+    links: &["cilium_(host|net|vxlan|geneve|wg0)", "lxc([0-9a-f]{12}|_health)"],
+    configs: &[r"05-cilium\.conf(list)?"],
+    ..NOTHING
+};
+
+pub const OWNERS: [Owner; 5] = [KUBERNETES, CNI_PLUGINS, FLANNEL, CALICO, CILIUM];
+
+fn any_of(owners: &[Owner], patterns: fn(&Owner) -> &'static [&'static str]) -> Regex {
+    crate::pattern(&format!("^(?:{})$", owners.iter().flat_map(patterns).copied().collect::<Vec<_>>().join("|")))
+}
+
+pub static CHAINS: LazyLock<Regex> = LazyLock::new(|| any_of(&OWNERS, |owner| owner.chains));
+pub static PLUGIN_CHAINS: LazyLock<Regex> = LazyLock::new(|| any_of(&[CNI_PLUGINS], |owner| owner.chains));
+pub static PLUGIN_TABLES: LazyLock<Regex> = LazyLock::new(|| any_of(&[CNI_PLUGINS], |owner| owner.nft_tables));
+pub static RULE_COMMENTS: LazyLock<Regex> = LazyLock::new(|| any_of(&OWNERS, |owner| owner.rule_comments));
+pub static NFT_TABLES: LazyLock<Regex> = LazyLock::new(|| any_of(&OWNERS, |owner| owner.nft_tables));
+pub static IPSETS: LazyLock<Regex> = LazyLock::new(|| any_of(&OWNERS, |owner| owner.ipsets));
+pub static LINKS: LazyLock<Regex> = LazyLock::new(|| any_of(&OWNERS, |owner| owner.links));
+pub static REWRITTEN_CONFIGS: LazyLock<Regex> = LazyLock::new(|| any_of(&OWNERS, |owner| owner.configs));
+/// Networks of other container engines, which share the directory.
+pub static FOREIGN_CONFIGS: LazyLock<Regex> =
+    LazyLock::new(|| crate::pattern(r"^([0-9]+-podman.*|nerdctl-.*|\.nerdctl\.lock|cni\.lock)$"));

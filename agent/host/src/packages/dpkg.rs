@@ -1,0 +1,158 @@
+//! dpkg's database, its lock, and installing from files.
+
+use std::{
+    fs::File,
+    path::{Path, PathBuf},
+    time::{Duration, Instant},
+};
+
+use nix::{fcntl, libc};
+use nodeagent_proto::{Code, Package, Problem, Result};
+
+use crate::{Say, command::Command, files, services::run_job};
+
+const LOCKS: [&str; 2] = ["/var/lib/dpkg/lock-frontend", "/var/lib/dpkg/lock"];
+const LOCK_PATIENCE: Duration = Duration::from_secs(300);
+
+/// The named packages that are on the machine; with no names, all of them.
+pub async fn query(names: &[impl AsRef<str>]) -> Result<Vec<Package>> {
+    let format = "--showformat=${Package}\t${Version}\t${db:Status-Abbrev}\n";
+    let found = Command::new("dpkg-query", ["--show", format]).args(names.iter().map(AsRef::as_ref)).output().await?;
+    // It also exits 1 when one of the names is unknown.
+    if !found.success && !found.stderr.contains("no packages found") {
+        return Err(Problem::failed(format!("dpkg-query failed: {}", found.stderr.trim())));
+    }
+    Ok(found.stdout.lines().filter_map(parse_row).collect())
+}
+
+fn parse_row(row: &str) -> Option<Package> {
+    let [name, version, status] = row.split('\t').collect::<Vec<_>>()[..] else { return None };
+    let [want, state, flag] = *status.as_bytes() else { return None };
+    // 'W' and 't' only await triggers.
+    let intact = matches!(state, b'i' | b'W' | b't') && flag != b'R';
+    (!matches!(state, b'n' | b'c')).then(|| Package {
+        name: name.into(),
+        version: version.into(),
+        held: want == b'h',
+        intact,
+    })
+}
+
+pub fn lock_holder() -> Option<String> {
+    LOCKS.iter().find_map(|path| {
+        let mut lock = libc::flock { l_type: libc::F_WRLCK as i16, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 };
+        fcntl::fcntl(File::open(path).ok()?, fcntl::F_GETLK(&mut lock)).ok()?;
+        let name = std::fs::read_to_string(format!("/proc/{}/comm", lock.l_pid)).unwrap_or_default();
+        (lock.l_type != libc::F_UNLCK as i16).then(|| format!("process {} ({})", lock.l_pid, name.trim()))
+    })
+}
+
+/// Only the numbered files are dpkg's journal. Neither `dpkg --audit` nor a simulated install notices them.
+pub fn was_interrupted() -> Result<bool> {
+    let journal = files::list(Path::new("/var/lib/dpkg/updates"))?;
+    Ok(journal.iter().any(|file| files::name_of(file).bytes().all(|byte| byte.is_ascii_digit())))
+}
+
+/// Neither dpkg nor apt-mark waits for the lock, so we do. Its holder is never disturbed.
+async fn run_when_unlocked(command: Command, say: Say<'_>) -> Result<()> {
+    let started = Instant::now();
+    loop {
+        if let Some(holder) = lock_holder() {
+            if started.elapsed() > LOCK_PATIENCE {
+                let detail = format!("{holder} has held dpkg's lock for over {} s", LOCK_PATIENCE.as_secs());
+                return Err(Problem::new(Code::Busy, detail).remedy("let it finish, then run the same command again"));
+            }
+            say(&format!("waiting for {holder}, which holds dpkg's lock"));
+        } else {
+            match run_job(&command, None).await {
+                Err(lost_race) if lost_race.detail.contains("locked by") && started.elapsed() < LOCK_PATIENCE => {}
+                outcome => return outcome,
+            }
+        }
+        tokio::time::sleep(Duration::from_millis(200)).await;
+    }
+}
+
+/// A package file, and what it holds.
+pub struct Deb {
+    pub path: PathBuf,
+    pub name: String,
+    pub version: String,
+}
+
+pub async fn debs_in(dir: &Path) -> Result<Vec<Deb>> {
+    let mut debs = Vec::new();
+    for path in files::list(dir)?.into_iter().filter(|path| path.extension().is_some_and(|found| found == "deb")) {
+        let fields =
+            Command::new("dpkg-deb", ["--show", "--showformat=${Package} ${Version}"]).arg(&path).run().await?;
+        let (name, version) = fields.split_once(' ').unwrap_or((&fields, ""));
+        debs.push(Deb { name: name.into(), version: version.into(), path });
+    }
+    Ok(debs)
+}
+
+async fn not_in_place(debs: &[Deb]) -> Result<Vec<&Deb>> {
+    let installed = query(&debs.iter().map(|deb| &deb.name).collect::<Vec<_>>()).await?;
+    let in_place =
+        |deb: &Deb| installed.iter().any(|has| has.name == deb.name && has.version == deb.version && has.intact);
+    Ok(debs.iter().filter(|deb| !in_place(deb)).collect())
+}
+
+/// Installing again is also the only repair for a package that a power cut left half-installed:
+/// `dpkg --configure -a` exits 0 over one.
+pub async fn install(debs: &[Deb], say: Say<'_>) -> Result<()> {
+    let missing = not_in_place(debs).await?;
+    if missing.is_empty() {
+        // A cut after the last package leaves only the journal to fold in, and apt refuses to run until it is.
+        let unfinished = !debs.is_empty() && lock_holder().is_none() && was_interrupted()?;
+        return if unfinished {
+            run_when_unlocked(Command::new("dpkg", ["--triggers-only", "--pending"]).limit(600), say).await
+        } else {
+            Ok(())
+        };
+    }
+    say(&format!(
+        "installing {}",
+        missing.iter().map(|deb| format!("{} {}", deb.name, deb.version)).collect::<Vec<_>>().join(", ")
+    ));
+    let flags = ["--force-confdef", "--force-confold", "--install"];
+    run_when_unlocked(Command::new("dpkg", flags).args(missing.iter().map(|deb| &deb.path)).limit(600), say).await?;
+    match not_in_place(debs).await?.first() {
+        Some(deb) => Err(Problem::failed(format!("dpkg succeeded, but {} {} is not installed", deb.name, deb.version))),
+        None => Ok(()),
+    }
+}
+
+/// Gives each installed package among `wanted` its hold, or takes it away, and reads that back.
+pub async fn set_holds(wanted: &[(&str, bool)], say: Say<'_>) -> Result<()> {
+    let names: Vec<_> = wanted.iter().map(|(name, _)| name).collect();
+    let wrong = async |held: bool| -> Result<Vec<String>> {
+        let differs = |package: &Package| package.held != held && wanted.contains(&(&package.name, held));
+        Ok(query(&names).await?.into_iter().filter(differs).map(|package| package.name).collect())
+    };
+    for (held, verb) in [(true, "hold"), (false, "unhold")] {
+        let names = wrong(held).await?;
+        if !names.is_empty() {
+            run_when_unlocked(Command::new("apt-mark", [verb]).args(&names).limit(120), say).await?;
+            if let Some(name) = wrong(held).await?.first() {
+                return Err(Problem::failed(format!("`apt-mark {verb}` succeeded, but did not change {name}")));
+            }
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn status_letters_give_hold_and_soundness() {
+        let read =
+            |status: &str| parse_row(&format!("kubelet\t1.32.3-1.1\t{status}")).map(|found| (found.held, found.intact));
+        assert_eq!(read("hi "), Some((true, true)));
+        assert_eq!(read("iHR"), Some((false, false)));
+        assert_eq!(read("hU "), Some((true, false)));
+        assert_eq!(read("rc "), None);
+    }
+}

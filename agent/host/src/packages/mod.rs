@@ -1,0 +1,56 @@
+//! The package manager. Only the Kubernetes packages and what they depend on are ever touched.
+
+mod apt;
+mod dpkg;
+mod repack;
+mod scratch;
+mod sources;
+
+use std::path::{Path, PathBuf};
+
+pub use apt::Apt;
+use async_trait::async_trait;
+use nodeagent_proto::{Package, Result, VersionRequest};
+
+use crate::Say;
+
+pub const KUBERNETES: [&str; 3] = ["kubeadm", "kubelet", "kubectl"];
+
+/// What installing a version would take.
+#[derive(Clone, Debug, Default)]
+pub struct Resolution {
+    /// The exact package version.
+    pub version: String,
+    /// Packages that would be installed or replaced, dependencies included.
+    pub changes: Vec<String>,
+    /// The size of the Kubernetes packages once installed.
+    pub bytes: u64,
+    /// The repository file that would be switched to the version's minor.
+    pub switches: Option<PathBuf>,
+}
+
+#[async_trait]
+pub trait Packages: Send + Sync {
+    /// Those of [`KUBERNETES`] that are on the machine.
+    async fn installed(&self) -> Result<Vec<Package>>;
+    /// Fails if the package database needs repair. Returns who is using it now, if anyone.
+    async fn check(&self) -> Result<Option<String>>;
+    /// Changes nothing on the machine, even when the version is in another minor's repository.
+    async fn resolve(&self, request: &VersionRequest) -> Result<Resolution>;
+    /// Downloads what `version` needs, so that installing it takes no repository.
+    async fn stage(&self, version: &str) -> Result<()>;
+    fn discard_staged(&self) -> Result<()>;
+    /// The kubelet of the staged version, as a program that can be run from `scratch`.
+    async fn staged_kubelet(&self, version: &str, scratch: &Path) -> Result<PathBuf>;
+    async fn switch_repository(&self, series: (u32, u32)) -> Result<()>;
+    /// Installs what is staged and not yet in place, except `leave`. Holds are kept.
+    async fn install(&self, version: &str, leave: &[&str], say: Say<'_>) -> Result<()>;
+    /// Holds or releases the Kubernetes packages, and reads the result back.
+    async fn hold(&self, held: bool, say: Say<'_>) -> Result<()>;
+    /// Saves into `dir` all that installing `version` would replace: packages, holds and repository.
+    async fn save(&self, version: &str, dir: &Path) -> Result<()>;
+    /// The Kubernetes packages as `save` found them.
+    async fn saved(&self, dir: &Path) -> Result<Vec<Package>>;
+    /// Puts back what `save` kept, with no repository needed.
+    async fn restore(&self, dir: &Path, say: Say<'_>) -> Result<()>;
+}

@@ -1,0 +1,167 @@
+//! apt with its own sources and lists, to look into another minor's repository without changing the machine.
+//! Keys and settings are the machine's, so signatures are verified as always.
+
+use std::path::{Path, PathBuf};
+
+use nodeagent_proto::{Code, Context, Problem, Result, VersionRequest};
+
+use super::sources::{self, Source};
+use crate::{
+    Paths,
+    command::{Command, last_words},
+    files,
+};
+
+pub struct Scratch {
+    dir: PathBuf,
+    /// The directory of sources in force: at first only those that offer Kubernetes.
+    sources: &'static str,
+}
+
+/// `apt-cache madison` rows: version and repository, newest first.
+fn offers(madison: &str) -> Vec<(&str, &str)> {
+    let rows = madison.lines().filter(|row| row.ends_with("Packages")).map(|row| row.split('|').map(str::trim).skip(1));
+    rows.filter_map(|mut row| Some((row.next()?, row.next()?.split(' ').next()?))).collect()
+}
+
+async fn kubernetes_sources(all: &[Source], series: (u32, u32)) -> Result<Vec<Source>> {
+    let mut chosen: Vec<_> =
+        all.iter().filter(|source| source.minors().iter().any(|found| found.0 == series)).collect();
+    if chosen.is_empty() {
+        let known = Command::new("apt-cache", ["madison", "kubelet"]).run().await?;
+        let mentions = |source: &&Source| {
+            offers(&known).iter().any(|(_, url)| String::from_utf8_lossy(&source.text).contains(url))
+        };
+        chosen = all.iter().filter(mentions).collect();
+    }
+    Ok(if chosen.is_empty() { all.to_vec() } else { chosen.into_iter().cloned().collect() })
+}
+
+fn explain_update(output: &str, series: (u32, u32)) -> Problem {
+    let complaints: Vec<_> = output.lines().filter(|line| line.starts_with("W:") || line.starts_with("E:")).collect();
+    let said = last_words(&complaints.join("\n"));
+    let (major, minor) = series;
+    let lower = output.to_lowercase();
+    if ["expkeysig", "expired", "no_pubkey", "missing key", "not signed", "signature"]
+        .iter()
+        .any(|sign| lower.contains(sign))
+    {
+        let remedy = "install the repository's current Release.key at the path that its source names as signed-by";
+        Problem::blocked(format!("apt cannot verify the Kubernetes repository: {said}"), remedy)
+    } else if output.contains("does not have a Release file") || output.contains(" 403 ") {
+        Problem::new(Code::VersionUnavailable, format!("there is no repository for Kubernetes {major}.{minor}: {said}"))
+            .remedy("check the version, and that your mirror carries that minor")
+    } else {
+        Problem::blocked(
+            format!("apt cannot read the Kubernetes repository: {said}"),
+            "fix that, then run the same command again",
+        )
+    }
+}
+
+impl Scratch {
+    /// Fetches fresh lists for `series`. The caller makes sure that there is one at a time.
+    pub async fn open(paths: &Paths, series: (u32, u32)) -> Result<Self> {
+        let mut all = sources::read_all(paths)?;
+        for changed in sources::switched(&all, series) {
+            all.retain(|source| source.path != changed.path);
+            all.push(changed);
+        }
+        let mut scratch = Self { dir: paths.agent_cache().join("apt"), sources: "kubernetes.d" };
+        files::remove(&scratch.dir)?;
+        files::make_dir(&scratch.dir.join("lists/partial"), 0o755)?;
+        scratch.write_sources("kubernetes.d", &kubernetes_sources(&all, series).await?)?;
+        scratch.write_sources("all.d", &all)?;
+        let no_hooks = "#clear APT::Update::Pre-Invoke;\n#clear APT::Update::Post-Invoke;\n#clear APT::Update::Post-Invoke-Success;\n";
+        std::fs::write(scratch.dir.join("apt.conf"), no_hooks).context("writing apt's scratch settings")?;
+
+        let update =
+            scratch.apt("apt-get").args(["update", "-o", "APT::Update::Error-Mode=any"]).limit(120).output().await?;
+        // Older apt exits 0 after a failed fetch or signature check.
+        if !update.success || update.stdout.lines().any(|line| line.starts_with("Err:")) {
+            return Err(explain_update(&(update.stdout + &update.stderr), series));
+        }
+        // Dependencies come from the machine's other repositories, as it last saw them.
+        for list in files::list(&paths.join("var/lib/apt/lists"))?
+            .iter()
+            .filter(|list| list.is_file() && !list.ends_with("lock"))
+        {
+            let link = scratch.dir.join("lists").join(files::name_of(list));
+            if !link.exists() {
+                std::os::unix::fs::symlink(list, &link).context("linking apt's lists")?;
+            }
+        }
+        scratch.sources = "all.d";
+        Ok(scratch)
+    }
+
+    fn write_sources(&self, name: &str, sources: &[Source]) -> Result<()> {
+        // Root-only: a source's URL may hold a password.
+        files::make_dir(&self.dir.join(name), 0o700)?;
+        sources.iter().enumerate().try_for_each(|(index, source)| {
+            let copy = self.dir.join(name).join(format!("{index}-{}", files::name_of(&source.path)));
+            std::fs::write(&copy, &source.text).context(format!("writing {}", copy.display()))
+        })
+    }
+
+    fn apt(&self, program: &str) -> Command {
+        let dir = self.dir.display();
+        let settings = [
+            "Dir::Etc::sourcelist=/dev/null".to_owned(),
+            format!("Dir::Etc::sourceparts={dir}/{}", self.sources),
+            format!("Dir::State::lists={dir}/lists"),
+            format!("Dir::Cache::pkgcache={dir}/pkgcache.bin"),
+            "Dir::Cache::srcpkgcache=".to_owned(),
+            "Debug::NoLocking=true".to_owned(),
+        ];
+        let settings = settings.iter().flat_map(|setting| ["-o", setting]);
+        Command::new(program, ["-c"]).arg(self.dir.join("apt.conf")).args(settings).limit(60)
+    }
+
+    /// The newest package version that matches.
+    pub async fn find(&self, request: &VersionRequest) -> Result<String> {
+        let madison = self.apt("apt-cache").args(["madison", "kubelet"]).run().await?;
+        let versions: Vec<_> = offers(&madison).into_iter().map(|(version, _)| version).collect();
+        if let Some(version) = versions.iter().find(|version| request.matches(version)) {
+            return Ok((*version).to_owned());
+        }
+        let problem =
+            Problem::new(Code::VersionUnavailable, format!("no repository of this node offers Kubernetes {request}"));
+        Err(match versions.as_slice() {
+            [] => problem.remedy("add the Kubernetes repository to the node's apt sources"),
+            _ => problem.remedy(format!("choose one of {}", versions[..versions.len().min(12)].join(", "))),
+        })
+    }
+
+    fn install(&self, names: &[&str], version: &str) -> Command {
+        let flags = ["install", "--yes", "--reinstall", "--no-remove", "--no-install-recommends"];
+        let overrides = ["--allow-downgrades", "--allow-change-held-packages"];
+        self.apt("apt-get").args(flags).args(overrides).args(names.iter().map(|name| format!("{name}={version}")))
+    }
+
+    /// Every package that installing these would put in place.
+    pub async fn simulate(&self, names: &[&str], version: &str) -> Result<Vec<String>> {
+        let plan = self.install(names, version).arg("--simulate").run().await;
+        let plan =
+            plan.map_err(|problem| problem.during(format!("{version} cannot be installed")).code(Code::Blocked))?;
+        Ok(plan.lines().filter_map(|line| Some(line.strip_prefix("Inst ")?.split(' ').next()?.to_owned())).collect())
+    }
+
+    pub async fn installed_bytes(&self, names: &[&str], version: &str) -> Result<u64> {
+        let shown =
+            self.apt("apt-cache").arg("show").args(names.iter().map(|name| format!("{name}={version}"))).run().await?;
+        let size =
+            |record: &str, field: &str| record.lines().find_map(|line| line.strip_prefix(field)?.parse::<u64>().ok());
+        // The field is optional; these programs compress about fourfold.
+        let bytes = |record| {
+            size(record, "Installed-Size: ").map(|kib| kib << 10).or(size(record, "Size: ").map(|deb| deb * 4))
+        };
+        Ok(shown.split("\n\n").filter_map(bytes).sum())
+    }
+
+    pub async fn download(&self, names: &[&str], version: &str, into: &Path) -> Result<()> {
+        files::make_dir(&into.join("partial"), 0o755)?;
+        let archives = format!("Dir::Cache::archives={}", into.display());
+        self.install(names, version).args(["--download-only", "-o", &archives]).limit(1500).run().await.map(drop)
+    }
+}

@@ -1,0 +1,117 @@
+//! apt's source files, in `.list` and deb822 form, and the Kubernetes minor that they point at.
+
+use std::{ops::Range, path::PathBuf, sync::LazyLock};
+
+use nodeagent_proto::Result;
+use regex::bytes::Regex;
+
+use crate::{Paths, files};
+
+/// Upstream and its mirrors; CRI-O's repositories, which look much the same, do not match.
+static PER_MINOR: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r"(?i)\bcore(?::|%3a)?/stable(?::|%3a)?/v(([0-9]{1,4})\.([0-9]{1,4}))(?:/|\s|$)").expect("a constant")
+});
+static DISABLED: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"(?i)^enabled\s*:\s*(no|false|off|0|disable|without)\s*$").expect("a constant"));
+
+#[derive(Clone, Debug)]
+pub struct Source {
+    pub path: PathBuf,
+    pub text: Vec<u8>,
+}
+
+type Series = (u32, u32);
+
+impl Source {
+    /// Each live mention of a minor, with its place in the text.
+    pub fn minors(&self) -> Vec<(Series, Range<usize>)> {
+        let is_deb822 = self.path.extension().is_some_and(|extension| extension == "sources");
+        let (mut live, mut stanza, mut disabled, mut offset) = (Vec::new(), Vec::new(), false, 0);
+        for line in self.text.split_inclusive(|byte| *byte == b'\n').chain([&b""[..]]) {
+            let code = line.split(|byte| *byte == b'#').next().unwrap_or_default();
+            disabled |= is_deb822 && DISABLED.is_match(code);
+            stanza.extend(PER_MINOR.captures_iter(code).filter_map(|found| {
+                let number = |index: usize| str::from_utf8(&found[index]).ok()?.parse().ok();
+                let place = found.get(1)?.range();
+                Some(((number(2)?, number(3)?), offset + place.start..offset + place.end))
+            }));
+            if line.trim_ascii().is_empty() {
+                let ended = std::mem::take(&mut stanza);
+                if !std::mem::take(&mut disabled) {
+                    live.extend(ended);
+                }
+            }
+            offset += line.len();
+        }
+        live
+    }
+}
+
+pub fn read_all(paths: &Paths) -> Result<Vec<Source>> {
+    let is_source = |path: &PathBuf| path.extension().is_some_and(|found| found == "list" || found == "sources");
+    let mut sources = Vec::new();
+    for path in
+        [paths.join("etc/apt/sources.list")].into_iter().chain(files::list(&paths.join("etc/apt/sources.list.d"))?)
+    {
+        if is_source(&path)
+            && let Some(text) = files::read(&path)?
+        {
+            sources.push(Source { path, text });
+        }
+    }
+    Ok(sources)
+}
+
+/// The files that must change to offer `series`, with their new text. Only the minor's digits differ, so keys and
+/// options stay as they are. Empty if it is offered already, or if no repository is split by minor.
+pub fn switched(sources: &[Source], series: Series) -> Vec<Source> {
+    let offered: Vec<Series> = sources.iter().flat_map(Source::minors).map(|(series, _)| series).collect();
+    let Some(newest) = offered.iter().max().filter(|_| !offered.contains(&series)) else { return Vec::new() };
+    let switch = |source: &Source| {
+        let mut text = source.text.clone();
+        for (_, place) in source.minors().into_iter().rev().filter(|(found, _)| found == newest) {
+            text.splice(place, format!("{}.{}", series.0, series.1).into_bytes());
+        }
+        (text != source.text).then(|| Source { path: source.path.clone(), text })
+    };
+    sources.iter().filter_map(switch).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn switch(name: &str, text: &str) -> Option<String> {
+        let changed = switched(&[Source { path: name.into(), text: text.into() }], (1, 32));
+        changed.into_iter().next().map(|source| String::from_utf8(source.text).unwrap())
+    }
+
+    #[test]
+    fn only_the_live_kubernetes_line_changes() {
+        let before = "# deb https://h.example/core:/stable:/v1.28/deb/ /\r\n\
+            deb [signed-by=/k/v1.29.gpg] https://h.example/core:/stable:/vMINOR/deb/ / # was core:/stable:/v1.32/\r\n\
+            deb https://h.example/addons:/cri-o:/stable:/v1.29/deb/ /";
+        assert_eq!(switch("k.list", &before.replace("MINOR", "1.29")).unwrap(), before.replace("MINOR", "1.32"));
+    }
+
+    #[test]
+    fn a_disabled_stanza_neither_counts_nor_changes() {
+        let before = "Types: deb\nURIs: https://h.example/core:/stable:/v1.32/deb/\nEnabled: no\n\n\
+            Types: deb\nURIs:\n https://mirror.example/k8s/core/stable/vMINOR/deb\nSuites: /\nSigned-By: /k.gpg";
+        assert_eq!(switch("k.sources", &before.replace("MINOR", "1.9")).unwrap(), before.replace("MINOR", "1.32"));
+    }
+
+    #[test]
+    fn nothing_changes_when_the_minor_is_offered_or_there_are_no_minors() {
+        let both = "deb http://h/core:/stable:/v1.31/deb/ /\ndeb http://h/core:/stable:/v1.32/deb/ /\n";
+        assert_eq!(switch("k.list", both), None);
+        assert_eq!(switch("k.list", "deb [trusted=yes] http://h/ ./\n"), None);
+    }
+
+    #[test]
+    fn of_several_minors_the_newest_moves() {
+        let lines =
+            |newest| format!("deb http://h/core:/stable:/v{newest}/deb/ /\ndeb http://h/core:/stable:/v1.30/deb/ /\n");
+        assert_eq!(switch("k.list", &lines("1.31")).unwrap(), lines("1.32"));
+    }
+}

@@ -1,0 +1,135 @@
+//! The container runtime, through CRI. A unit that is active proves nothing: the plugin may be off or frozen.
+
+mod messages;
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+use messages::{CONTAINER_RUNNING, Containers, Id, Images, Sandboxes, StatusRequest, StatusResponse, VersionResponse};
+use nodeagent_proto::{self as proto, Code, Context, Problem, Result};
+use prost::Message;
+use tonic::transport::Endpoint;
+
+use crate::grpc::{self, Empty};
+
+const QUICK: Duration = Duration::from_secs(3);
+const SLOW: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Debug)]
+pub struct Pod {
+    pub id: String,
+    /// `NAMESPACE/NAME`.
+    pub name: String,
+    pub is_control_plane: bool,
+    pub running_containers: Vec<String>,
+}
+
+#[async_trait]
+pub trait Runtime: Send + Sync {
+    async fn status(&self, socket: &str) -> Result<proto::Runtime>;
+    async fn pods(&self, socket: &str) -> Result<Vec<Pod>>;
+    async fn remove_pod(&self, socket: &str, pod: &Pod) -> Result<()>;
+
+    async fn check_ready(&self, socket: &str) -> Result<()> {
+        let status = self.status(socket).await?;
+        if status.ready {
+            return Ok(());
+        }
+        let detail = format!("{} is not ready: {}", status.name, status.messages.join("; "));
+        Err(Problem::blocked(detail, "read `nodeagent logs containerd` for this node"))
+    }
+}
+
+pub struct Cri;
+
+async fn call<Reply: Message + Default + 'static>(
+    socket: &str,
+    method: &'static str,
+    request: impl Message + 'static,
+    limit: Duration,
+) -> Result<Reply> {
+    let exchange = async {
+        let channel =
+            Endpoint::from_shared(socket.to_owned()).context("its address")?.connect().await.context("connecting")?;
+        grpc::call(channel, method, request).await
+    };
+    let late = || Err(Problem::new(Code::Timeout, format!("no answer within {} s", limit.as_secs())));
+    tokio::time::timeout(limit, exchange).await.unwrap_or_else(|_| late()).map_err(|problem| {
+        let remedy = if problem.detail.contains("unknown service") {
+            "its CRI plugin is disabled or failed to load: check disabled_plugins in /etc/containerd/config.toml"
+        } else {
+            "check it with `nodeagent service status containerd` and `nodeagent logs containerd`"
+        };
+        problem.during(format!("the container runtime at {socket}")).remedy(remedy)
+    })
+}
+
+async fn sandbox_image(socket: &str, status: &StatusResponse) -> Option<String> {
+    let config: serde_json::Value =
+        status.info.get("config").and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
+    if let Some(image) = config["sandboxImage"].as_str().filter(|image| !image.is_empty()) {
+        return Some(image.to_owned());
+    }
+    // containerd 2 no longer reports it, but pins it.
+    let images: Images = call(socket, "/runtime.v1.ImageService/ListImages", Empty {}, QUICK).await.ok()?;
+    let tags = images.items.into_iter().flat_map(|image| image.tags.into_iter().map(move |tag| (image.pinned, tag)));
+    tags.filter(|(_, tag)| tag.contains("pause")).max().map(|(_, tag)| tag)
+}
+
+#[async_trait]
+impl Runtime for Cri {
+    async fn status(&self, socket: &str) -> Result<proto::Runtime> {
+        let (version, status): (VersionResponse, StatusResponse) = tokio::try_join!(
+            call(socket, "/runtime.v1.RuntimeService/Version", Empty {}, QUICK),
+            call(socket, "/runtime.v1.RuntimeService/Status", StatusRequest { verbose: true }, QUICK),
+        )?;
+        let conditions = status.status.iter().flat_map(|status| &status.conditions);
+        let conditions: Vec<_> =
+            conditions.filter(|found| ["RuntimeReady", "NetworkReady"].contains(&&*found.kind)).collect();
+        let holds = |kind: &str| conditions.iter().any(|condition| condition.kind == kind && condition.status);
+        Ok(proto::Runtime {
+            name: version.runtime_name,
+            version: version.runtime_version,
+            socket: socket.to_owned(),
+            ready: holds("RuntimeReady"),
+            network_ready: holds("NetworkReady"),
+            messages: conditions.iter().filter(|found| !found.status).map(|found| found.message.clone()).collect(),
+            sandbox_image: sandbox_image(socket, &status).await,
+        })
+    }
+
+    async fn pods(&self, socket: &str) -> Result<Vec<Pod>> {
+        let (sandboxes, containers): (Sandboxes, Containers) = tokio::try_join!(
+            call(socket, "/runtime.v1.RuntimeService/ListPodSandbox", Empty {}, QUICK * 3),
+            call(socket, "/runtime.v1.RuntimeService/ListContainers", Empty {}, QUICK * 3),
+        )?;
+        let pod = |sandbox: messages::Sandbox| {
+            let label = |key: &str| sandbox.labels.get(key).map_or("", String::as_str);
+            let running = containers
+                .items
+                .iter()
+                .filter(|found| found.sandbox_id == sandbox.id && found.state == CONTAINER_RUNNING);
+            Pod {
+                name: format!("{}/{}", label("io.kubernetes.pod.namespace"), label("io.kubernetes.pod.name")),
+                is_control_plane: label("tier") == "control-plane",
+                running_containers: running.map(|container| container.id.clone()).collect(),
+                id: sandbox.id.clone(),
+            }
+        };
+        Ok(sandboxes.items.into_iter().map(pod).collect())
+    }
+
+    async fn remove_pod(&self, socket: &str, pod: &Pod) -> Result<()> {
+        // Stopping a sandbox kills its containers outright, so they get a moment to end cleanly first.
+        let stops = pod.running_containers.iter().map(|id| {
+            let request = messages::StopContainerRequest { id: id.clone(), grace_seconds: 2 };
+            call::<Empty>(socket, "/runtime.v1.RuntimeService/StopContainer", request, SLOW)
+        });
+        futures::future::join_all(stops).await;
+        for method in ["/runtime.v1.RuntimeService/StopPodSandbox", "/runtime.v1.RuntimeService/RemovePodSandbox"] {
+            let removed = call::<Empty>(socket, method, Id { id: pod.id.clone() }, SLOW).await;
+            removed.map_err(|problem| problem.during(format!("removing pod {}", pod.name)))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,67 @@
+//! The service manager.
+
+mod jobs;
+mod systemd;
+
+use std::collections::BTreeMap;
+
+use async_trait::async_trait;
+use futures::stream::BoxStream;
+pub(crate) use jobs::run_job;
+use nodeagent_proto::{Result, Service, ServiceAction, Unit};
+pub use systemd::{Systemd, start_agent};
+
+use crate::Say;
+
+#[async_trait]
+pub trait Services: Send + Sync {
+    async fn state(&self, unit: Unit) -> Result<Service>;
+    /// Returns when the service manager has finished, which says little about health.
+    async fn act(&self, unit: Unit, action: ServiceAction) -> Result<()>;
+    /// The arguments that the unit would start with now, each with the place that it comes from.
+    async fn arguments(&self, unit: Unit) -> Result<Vec<Argument>>;
+    async fn logs(&self, unit: Unit, lines: u32, follow: bool) -> Result<BoxStream<'static, String>>;
+    /// Waits for programs that an earlier life of the agent left running.
+    async fn wait_for_jobs(&self, say: Say<'_>) -> Result<()>;
+    async fn stop_jobs(&self) -> Result<()>;
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Argument {
+    pub text: String,
+    pub source: String,
+}
+
+/// The assignments in a systemd environment file.
+pub fn parse_environment(text: &str) -> BTreeMap<String, String> {
+    let joined = text.replace("\r\n", "\n").replace("\\\n", "");
+    let assignments = joined.lines().map(str::trim).filter(|line| !line.starts_with(['#', ';']));
+    let unquote = |value: &str| {
+        let quoted = ['"', '\''].into_iter().find_map(|quote| value.strip_prefix(quote)?.strip_suffix(quote));
+        quoted.map_or_else(|| value.to_owned(), |inner| inner.replace("\\\"", "\""))
+    };
+    assignments
+        .filter_map(|line| line.split_once('='))
+        .map(|(name, value)| (name.trim().into(), unquote(value.trim())))
+        .collect()
+}
+
+/// Splits a variable's value into arguments, as systemd does for `$NAME`.
+pub fn split_words(value: &str) -> Vec<String> {
+    shlex::split(value).unwrap_or_else(|| value.split_whitespace().map(str::to_owned).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn environment_files_are_read_as_people_write_them() {
+        let file = "# A=commented\r\nA=\"--x=1 \\\r\n --y=2\"\r\n B = --z 'a b' \n\nC=\nC='last'\n";
+        let found = parse_environment(file);
+        assert_eq!(split_words(&found["A"]), ["--x=1", "--y=2"]);
+        assert_eq!(split_words(&found["B"]), ["--z", "a b"]);
+        assert_eq!(found["C"], "last");
+        assert_eq!(found.len(), 3);
+    }
+}

@@ -1,0 +1,216 @@
+//! systemd, over D-Bus.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    path::Path,
+    time::Duration,
+};
+
+use async_trait::async_trait;
+use futures::{StreamExt, stream::BoxStream};
+use jiff::Timestamp;
+use nodeagent_proto::{Context, Problem, Result, Service, ServiceAction, Unit, redact};
+use tokio::io::{AsyncBufReadExt, BufReader};
+use zbus::{Connection, OwnedObjectPath, OwnedVariant, Variant, proxy};
+
+use super::{Argument, Services, jobs, parse_environment, split_words};
+use crate::{Say, command::Command, files};
+
+type UnitFileChanges = Vec<(String, String, String)>;
+pub(super) type Properties<'a> = [(&'a str, Variant<'a>)];
+type UnitRow = (String, String, String, String, String, String, OwnedObjectPath, u32, String, OwnedObjectPath);
+type ExecCommand = (String, Vec<String>, bool, u64, u64, u64, u64, u32, i32, i32);
+
+#[proxy(
+    interface = "org.freedesktop.systemd1.Manager",
+    default_service = "org.freedesktop.systemd1",
+    default_path = "/org/freedesktop/systemd1"
+)]
+pub(super) trait Manager {
+    fn subscribe(&self) -> zbus::Result<()>;
+    fn reload(&self) -> zbus::Result<()>;
+    fn load_unit(&self, name: &str) -> zbus::Result<OwnedObjectPath>;
+    fn start_unit(&self, name: &str, mode: &str) -> zbus::Result<OwnedObjectPath>;
+    fn stop_unit(&self, name: &str, mode: &str) -> zbus::Result<OwnedObjectPath>;
+    fn restart_unit(&self, name: &str, mode: &str) -> zbus::Result<OwnedObjectPath>;
+    fn reset_failed_unit(&self, name: &str) -> zbus::Result<()>;
+    fn enable_unit_files(&self, files: &[&str], runtime: bool, force: bool) -> zbus::Result<(bool, UnitFileChanges)>;
+    fn disable_unit_files(&self, files: &[&str], runtime: bool) -> zbus::Result<UnitFileChanges>;
+    fn list_units_by_patterns(&self, states: &[&str], patterns: &[&str]) -> zbus::Result<Vec<UnitRow>>;
+    fn start_transient_unit(
+        &self,
+        name: &str,
+        mode: &str,
+        properties: &Properties<'_>,
+        auxiliary: &[(&str, &Properties<'_>)],
+    ) -> zbus::Result<OwnedObjectPath>;
+
+    #[zbus(signal)]
+    fn job_removed(&self, id: u32, job: OwnedObjectPath, unit: String, result: String) -> zbus::Result<()>;
+}
+
+/// One connection for each piece of work, so that a restart of D-Bus costs nothing.
+pub(super) struct Bus {
+    connection: Connection,
+    pub manager: ManagerProxy<'static>,
+}
+
+struct UnitProperties(HashMap<String, OwnedVariant>);
+
+impl UnitProperties {
+    fn take<T: TryFrom<OwnedVariant> + Default>(&mut self, name: &str) -> T {
+        self.0.remove(name).and_then(|value| value.try_into().ok()).unwrap_or_default()
+    }
+}
+
+impl Bus {
+    pub async fn connect() -> Result<Self> {
+        let builder = zbus::connection::Builder::system().method_timeout(Duration::from_secs(25));
+        let connection = builder.build().await.context("connecting to systemd over D-Bus")?;
+        let manager = ManagerProxy::new(&connection).await.context("connecting to systemd")?;
+        Ok(Self { connection, manager })
+    }
+
+    /// Queues a job and waits for its result, such as `done` or `failed`.
+    pub async fn finish(&self, queue: impl Future<Output = zbus::Result<OwnedObjectPath>>) -> Result<String> {
+        // Listening starts first: a quick job ends before the call that queued it returns.
+        let mut removals = self.manager.receive_job_removed().await.context("listening to systemd")?;
+        self.manager.subscribe().await.or_else(already_subscribed).context("subscribing to systemd")?;
+        let job = queue.await.context("systemd refused")?;
+        while let Some(removal) = removals.next().await {
+            let removal = removal.args().context("reading systemd's signal")?;
+            if removal.job == job {
+                return Ok(removal.result);
+            }
+        }
+        Err(Problem::failed("the connection to systemd closed before its job ended"))
+    }
+
+    async fn properties(&self, unit: &str) -> Result<UnitProperties> {
+        let attempt = format!("asking systemd about {unit}");
+        let path = self.manager.load_unit(unit).await.context(&attempt)?;
+        let (systemd, interface) = (Some("org.freedesktop.systemd1"), Some("org.freedesktop.DBus.Properties"));
+        let reply = self.connection.call_method(systemd, &path, interface, "GetAll", &"").await.context(&attempt)?;
+        reply.body().deserialize().map(UnitProperties).context(&attempt)
+    }
+
+    /// Packages replace unit files and drop-ins without telling systemd.
+    async fn reload_if_needed(&self, unit: &str) -> Result<()> {
+        if self.properties(unit).await?.take("NeedDaemonReload") {
+            self.manager.reload().await.context("reloading systemd's units")?;
+        }
+        Ok(())
+    }
+
+    async fn act(&self, unit: &str, action: ServiceAction) -> Result<()> {
+        let manager = &self.manager;
+        let attempt = format!("could not {action} {unit}");
+        self.reload_if_needed(unit).await?;
+        if matches!(action, ServiceAction::Start | ServiceAction::Restart) {
+            // Clears the start limit. Refused for a unit that is not loaded, which has none to clear.
+            let _ = manager.reset_failed_unit(unit).await;
+        }
+        let result = match action {
+            ServiceAction::Start => self.finish(manager.start_unit(unit, "replace")).await,
+            ServiceAction::Stop => self.finish(manager.stop_unit(unit, "replace")).await,
+            ServiceAction::Restart => self.finish(manager.restart_unit(unit, "replace")).await,
+            ServiceAction::Enable => {
+                manager.enable_unit_files(&[unit], false, false).await.context(&attempt)?;
+                return manager.reload().await.context(&attempt);
+            }
+            ServiceAction::Disable => {
+                manager.disable_unit_files(&[unit], false).await.context(&attempt)?;
+                return manager.reload().await.context(&attempt);
+            }
+        };
+        match result.map_err(|problem| problem.during(&attempt))?.as_str() {
+            "done" => Ok(()),
+            result => Err(Problem::failed(format!("{attempt}: systemd's job ended as '{result}'"))
+                .remedy(format!("read its log with `journalctl -u {unit}`"))),
+        }
+    }
+}
+
+fn already_subscribed(error: zbus::Error) -> zbus::Result<()> {
+    match &error {
+        zbus::Error::MethodError(name, ..) if name.ends_with("AlreadySubscribed") => Ok(()),
+        _ => Err(error),
+    }
+}
+
+/// Enables and restarts the agent's own unit. Its type is `notify`, so success means that it serves.
+pub async fn start_agent() -> Result<()> {
+    let bus = Bus::connect().await?;
+    bus.act("nodeagent.service", ServiceAction::Enable).await?;
+    bus.act("nodeagent.service", ServiceAction::Restart).await
+}
+
+pub struct Systemd;
+
+#[async_trait]
+impl Services for Systemd {
+    async fn state(&self, unit: Unit) -> Result<Service> {
+        let mut found = Bus::connect().await?.properties(&format!("{unit}.service")).await?;
+        let (active, detail): (String, String) = (found.take("ActiveState"), found.take("SubState"));
+        let started = i64::try_from(found.take::<u64>("ExecMainStartTimestamp")).ok().filter(|_| active == "active");
+        Ok(Service {
+            unit,
+            installed: found.take::<String>("LoadState") != "not-found",
+            state: format!("{active} ({detail})"),
+            running: active == "active",
+            enabled: found.take::<String>("UnitFileState") == "enabled",
+            pid: Some(found.take("MainPID")).filter(|pid| *pid != 0),
+            since: started.and_then(|micros| Timestamp::from_microsecond(micros).ok()),
+            restarts: found.take("NRestarts"),
+        })
+    }
+
+    async fn act(&self, unit: Unit, action: ServiceAction) -> Result<()> {
+        Bus::connect().await?.act(&format!("{unit}.service"), action).await
+    }
+
+    async fn arguments(&self, unit: Unit) -> Result<Vec<Argument>> {
+        let (bus, name) = (Bus::connect().await?, format!("{unit}.service"));
+        bus.reload_if_needed(&name).await?;
+        let mut found = bus.properties(&name).await?;
+        let in_unit = format!("{name} or a drop-in");
+        let mut variables = BTreeMap::new();
+        for (name, value) in found.take::<Vec<String>>("Environment").iter().filter_map(|pair| pair.split_once('=')) {
+            variables.insert(name.to_owned(), (value.to_owned(), in_unit.clone()));
+        }
+        for (file, _optional) in found.take::<Vec<(String, bool)>>("EnvironmentFiles") {
+            let assignments = parse_environment(&files::read_text(Path::new(&file))?.unwrap_or_default());
+            variables.extend(assignments.into_iter().map(|(name, value)| (name, (value, file.clone()))));
+        }
+        let words = found.take::<Vec<ExecCommand>>("ExecStart").pop().map(|command| command.1).unwrap_or_default();
+        let expand = |word: String| {
+            let Some(name) = word.strip_prefix('$') else {
+                return vec![Argument { text: word, source: in_unit.clone() }];
+            };
+            let (value, source) = variables.get(name.trim_matches(['{', '}'])).cloned().unwrap_or_default();
+            split_words(&value).into_iter().map(|text| Argument { text, source: source.clone() }).collect()
+        };
+        Ok(words.into_iter().skip(1).flat_map(expand).collect())
+    }
+
+    async fn logs(&self, unit: Unit, lines: u32, follow: bool) -> Result<BoxStream<'static, String>> {
+        let selection = [format!("--unit={unit}.service"), format!("--lines={lines}")];
+        let command = Command::new("journalctl", selection).args(["--no-pager", "--quiet", "--output=short-iso"]);
+        let mut child = command.args(follow.then_some("--follow")).spawn()?;
+        let output = BufReader::new(child.stdout.take().ok_or_else(|| Problem::failed("journalctl has no output"))?);
+        // The stream owns the child, which ends when the reader goes away.
+        let lines = futures::stream::unfold((child, output.split(b'\n')), async |(child, mut lines)| {
+            let line = lines.next_segment().await.ok()??;
+            Some((redact(&String::from_utf8_lossy(&line)), (child, lines)))
+        });
+        Ok(lines.boxed())
+    }
+
+    async fn wait_for_jobs(&self, say: Say<'_>) -> Result<()> {
+        jobs::wait_for_all(say).await
+    }
+
+    async fn stop_jobs(&self) -> Result<()> {
+        jobs::stop_all().await
+    }
+}

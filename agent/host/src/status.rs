@@ -1,0 +1,56 @@
+//! One look at the whole machine. A part that cannot be read is named, and the rest is still shown.
+
+use nodeagent_proto::{Result, Status, System, Unavailable, Unit};
+use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind};
+
+use crate::{Host, Paths, files, kubelet};
+
+fn system(paths: &Paths) -> System {
+    let wanted =
+        RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram()).with_cpu(CpuRefreshKind::nothing());
+    let machine = sysinfo::System::new_with_specifics(wanted).ok();
+    let measure = |read: fn(&sysinfo::System) -> u64| machine.as_ref().map_or(0, read);
+    let (disk_bytes, disk_available_bytes) = files::disk_space(&paths.join("var/lib")).unwrap_or_default();
+    let boot_id = files::read_text(&paths.join("proc/sys/kernel/random/boot_id")).ok().flatten().unwrap_or_default();
+    let os = [sysinfo::System::name(), sysinfo::System::os_version()];
+    System {
+        hostname: sysinfo::System::host_name().unwrap_or_default(),
+        os: os.into_iter().flatten().collect::<Vec<_>>().join(" "),
+        kernel: sysinfo::System::kernel_version().unwrap_or_default(),
+        architecture: sysinfo::System::cpu_arch(),
+        boot_id: boot_id.trim().to_owned(),
+        uptime_seconds: sysinfo::System::uptime().unwrap_or_default(),
+        cpus: machine.as_ref().map_or(0, |machine| machine.cpus().len()),
+        load: sysinfo::System::load_average().map_or(0.0, |load| load.one),
+        memory_bytes: measure(sysinfo::System::total_memory),
+        memory_available_bytes: measure(sysinfo::System::available_memory),
+        disk_bytes,
+        disk_available_bytes,
+        reboot_required: paths.join("run/reboot-required").exists(),
+    }
+}
+
+fn readable<T>(unavailable: &mut Vec<Unavailable>, part: &str, outcome: Result<T>) -> Option<T> {
+    outcome.map_err(|problem| unavailable.push(Unavailable { part: part.to_owned(), reason: problem.detail })).ok()
+}
+
+impl Host {
+    pub async fn status(&self) -> Status {
+        let socket = kubelet::cri_socket(&self.paths);
+        let services = futures::future::try_join_all(Unit::ALL.map(|unit| self.services.state(unit)));
+        let (packages, services, runtime) =
+            tokio::join!(self.packages.installed(), services, self.runtime.status(&socket));
+        let mut unavailable = Vec::new();
+        Status {
+            agent: None,
+            system: system(&self.paths),
+            packages: readable(&mut unavailable, "packages", packages).unwrap_or_default(),
+            services: readable(&mut unavailable, "services", services).unwrap_or_default(),
+            runtime: readable(&mut unavailable, "runtime", runtime),
+            membership: readable(&mut unavailable, "membership", kubelet::membership(&self.paths)).flatten(),
+            certificates: kubelet::certificates(&self.paths),
+            operation: None,
+            unavailable,
+        }
+    }
+}

@@ -1,0 +1,187 @@
+//! What callers ask for. The API takes intent, never steps or command lines.
+
+use std::{fmt, net::IpAddr, str::FromStr, sync::LazyLock};
+
+use regex::Regex;
+use serde::{Deserialize, Serialize};
+
+use crate::{Problem, Result, Token, VersionRequest, text::pattern};
+
+/// The units that may be controlled: an allow-list.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Unit {
+    Kubelet,
+    Containerd,
+}
+
+impl Unit {
+    pub const ALL: [Self; 2] = [Self::Kubelet, Self::Containerd];
+}
+
+impl FromStr for Unit {
+    type Err = Problem;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let name = text.trim_end_matches(".service");
+        Self::ALL.into_iter().find(|unit| unit.to_string() == name).ok_or_else(|| {
+            Problem::invalid(format!("only kubelet and containerd are managed, not {text:?}"), "name one of those two")
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum ServiceAction {
+    Start,
+    Stop,
+    Restart,
+    Enable,
+    Disable,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Strategy {
+    InPlace,
+    Rejoin,
+}
+
+macro_rules! display_as_on_the_wire {
+    ($($name:ty),*) => {$(
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.serialize(f)
+            }
+        }
+    )*};
+}
+display_as_on_the_wire!(Unit, ServiceAction, Strategy, crate::State, crate::NodeRole);
+
+/// How a node finds its cluster, and how it knows that it found the right one.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Discovery {
+    /// `HOST:PORT` of the apiserver.
+    pub endpoint: String,
+    /// `sha256:` and the hash of the cluster CA's public key.
+    pub ca_cert_hashes: Vec<String>,
+}
+
+impl Discovery {
+    pub fn check(&self) -> Result<()> {
+        static ENDPOINT: LazyLock<Regex> =
+            LazyLock::new(|| pattern(r"^(?:\[([0-9A-Fa-f:.]+)\]|[A-Za-z0-9][-A-Za-z0-9._]*):([0-9]+)$"));
+        static HASH: LazyLock<Regex> = LazyLock::new(|| pattern("^sha256:[0-9a-f]{64}$"));
+        const FRESH_LINE: &str = "`kubeadm token create --print-join-command` on a control plane prints the right one";
+        let is_endpoint = ENDPOINT.captures(&self.endpoint).is_some_and(|parts| {
+            parts.get(1).is_none_or(|ip| ip.as_str().parse::<IpAddr>().is_ok())
+                && parts[2].parse::<u16>().is_ok_and(|port| port > 0)
+        });
+        if !is_endpoint {
+            return Err(Problem::invalid(format!("the endpoint {:?} is not HOST:PORT", self.endpoint), FRESH_LINE));
+        }
+        if self.ca_cert_hashes.is_empty() {
+            return Err(Problem::invalid("no --discovery-token-ca-cert-hash identifies the cluster", FRESH_LINE));
+        }
+        match self.ca_cert_hashes.iter().find(|hash| !HASH.is_match(hash)) {
+            Some(hash) => {
+                Err(Problem::invalid(format!("the CA hash {hash:?} is not sha256: and 64 hex digits"), FRESH_LINE))
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+/// What the preparing and the replacing half of an upgrade share.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Upgrade {
+    pub version: VersionRequest,
+    /// The caller's name for the saved earlier state: letters, digits and '-'.
+    pub restore_point: String,
+    /// Leave a failed node as it is.
+    #[serde(default)]
+    pub no_rollback: bool,
+    /// Take the cluster's kubelet configuration as it is, dropping local settings.
+    #[serde(default)]
+    pub cluster_kubelet_config: bool,
+}
+
+/// Holds no secret, so it can be journalled and shown whole.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "kebab-case", deny_unknown_fields)]
+pub enum Intent {
+    Service {
+        action: ServiceAction,
+        unit: Unit,
+    },
+    PinPackages {
+        version: VersionRequest,
+    },
+    UnpinPackages {},
+    Reset {},
+    CleanNetwork {},
+    /// Needs the request's token.
+    Join {
+        discovery: Discovery,
+        #[serde(default)]
+        node_name: Option<String>,
+        #[serde(default)]
+        cri_socket: Option<String>,
+    },
+    EtcdSnapshot {},
+    /// All of an upgrade that can happen while the node serves.
+    PrepareUpgrade {
+        upgrade: Upgrade,
+        strategy: Strategy,
+        /// With the request's token, proves from the node that a rejoin would be let in.
+        #[serde(default)]
+        discovery: Option<Discovery>,
+    },
+    UpgradeInPlace {
+        upgrade: Upgrade,
+    },
+    /// Resets and joins the same cluster again. Needs the request's token.
+    Rejoin {
+        upgrade: Upgrade,
+        discovery: Discovery,
+        #[serde(default)]
+        clean_network: bool,
+        /// The Node's ranges: state left from other ranges is cleaned away.
+        #[serde(default)]
+        pod_cidrs: Vec<String>,
+    },
+    /// Returns to a restore point, by default the latest.
+    Rollback {
+        #[serde(default)]
+        restore_point: Option<String>,
+    },
+}
+
+/// A driver's right to change a node. An agent refuses epochs older than the newest it has seen for that rollout.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Claim {
+    pub rollout: String,
+    pub epoch: u32,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct OperationRequest {
+    pub intent: Intent,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub token: Option<Token>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub claim: Option<Claim>,
+    /// The digest of a previewed plan: the request is refused if its steps would now differ.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub plan_digest: Option<String>,
+}
+
+impl From<Intent> for OperationRequest {
+    fn from(intent: Intent) -> Self {
+        Self { intent, token: None, claim: None, plan_digest: None }
+    }
+}

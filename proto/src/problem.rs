@@ -1,0 +1,117 @@
+//! The one error type, from a failed system call to the operator's screen.
+
+use std::fmt::{self, Display};
+
+use serde::{Deserialize, Serialize};
+
+use crate::redact;
+
+pub type Result<T, E = Problem> = std::result::Result<T, E>;
+
+/// Stable names for what went wrong. Programs match on these, never on the text.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Code {
+    InvalidInput,
+    NotFound,
+    Forbidden,
+    Certificate,
+    Unreachable,
+    Busy,
+    /// Known to fail, or unsafe, as things stand.
+    Blocked,
+    VersionUnavailable,
+    PlanChanged,
+    /// Another driver has taken over.
+    Superseded,
+    Parked,
+    Cancelled,
+    Storage,
+    Timeout,
+    /// Also what a code from a newer agent reads as.
+    #[serde(other)]
+    Failed,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Problem {
+    pub code: Code,
+    /// What failed, and why.
+    pub detail: String,
+    /// How that left the node.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub state: Option<String>,
+    /// What to do next.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub remedy: Option<String>,
+}
+
+impl Problem {
+    /// Details often quote a program's output, so every one is redacted here.
+    pub fn new(code: Code, detail: impl Display) -> Self {
+        Self { code, detail: redact(&detail.to_string()), state: None, remedy: None }
+    }
+
+    pub fn failed(detail: impl Display) -> Self {
+        Self::new(Code::Failed, detail)
+    }
+
+    pub fn invalid(detail: impl Display, remedy: impl Display) -> Self {
+        Self::new(Code::InvalidInput, detail).remedy(remedy)
+    }
+
+    pub fn blocked(detail: impl Display, remedy: impl Display) -> Self {
+        Self::new(Code::Blocked, detail).remedy(remedy)
+    }
+
+    pub fn remedy(self, remedy: impl Display) -> Self {
+        Self { remedy: Some(redact(&remedy.to_string())), ..self }
+    }
+
+    pub fn state(self, state: impl Display) -> Self {
+        Self { state: Some(state.to_string()), ..self }
+    }
+
+    pub fn code(self, code: Code) -> Self {
+        Self { code, ..self }
+    }
+
+    /// Puts what was being attempted in front of the detail.
+    pub fn during(self, attempt: impl Display) -> Self {
+        Self { detail: format!("{attempt}: {}", self.detail), ..self }
+    }
+}
+
+impl Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.detail)
+    }
+}
+
+impl std::error::Error for Problem {}
+
+/// An error with all its sources on one line, leaving out those that a wrapper already quotes.
+pub fn causes(error: &dyn std::error::Error) -> String {
+    let mut text = error.to_string();
+    let mut source = error.source();
+    while let Some(cause) = source {
+        let more = cause.to_string();
+        if !text.contains(&more) {
+            text = format!("{text}: {more}");
+        }
+        source = cause.source();
+    }
+    text
+}
+
+/// Turns a library's error into a [`Problem`] that says what was being attempted.
+pub trait Context<T> {
+    fn context(self, attempt: impl Display) -> Result<T>;
+}
+
+impl<T, E: std::error::Error> Context<T> for Result<T, E> {
+    fn context(self, attempt: impl Display) -> Result<T> {
+        self.map_err(|error| Problem::failed(format!("{attempt}: {}", causes(&error))))
+    }
+}

@@ -1,0 +1,157 @@
+//! What an agent reports about its machine.
+
+use std::net::IpAddr;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::{State, Unit, Version};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Status {
+    /// Absent when no daemon answered.
+    pub agent: Option<AgentInfo>,
+    pub system: System,
+    pub packages: Vec<Package>,
+    pub services: Vec<Service>,
+    pub runtime: Option<Runtime>,
+    /// Absent when the machine is in no cluster, or `unavailable` names it.
+    pub membership: Option<Membership>,
+    pub certificates: Vec<Certificate>,
+    pub operation: Option<CurrentOperation>,
+    /// The parts that could not be read, and why.
+    pub unavailable: Vec<Unavailable>,
+}
+
+impl Status {
+    pub fn service(&self, unit: Unit) -> Option<&Service> {
+        self.services.iter().find(|service| service.unit == unit)
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct AgentInfo {
+    pub version: String,
+    /// The name in its certificate; absent while it serves only locally.
+    pub name: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct System {
+    pub hostname: String,
+    pub os: String,
+    pub kernel: String,
+    pub architecture: String,
+    pub boot_id: String,
+    pub uptime_seconds: u64,
+    pub cpus: usize,
+    pub load: f64,
+    pub memory_bytes: u64,
+    pub memory_available_bytes: u64,
+    /// Of the file system that holds `/var/lib`.
+    pub disk_bytes: u64,
+    pub disk_available_bytes: u64,
+    pub reboot_required: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Package {
+    pub name: String,
+    pub version: String,
+    pub held: bool,
+    /// False when an installation was cut off or failed.
+    pub intact: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Service {
+    pub unit: Unit,
+    pub installed: bool,
+    /// As the service manager words it, such as `active (running)`.
+    pub state: String,
+    pub running: bool,
+    pub enabled: bool,
+    pub pid: Option<u32>,
+    pub since: Option<Timestamp>,
+    /// Automatic restarts since it was last started on purpose.
+    pub restarts: u32,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Runtime {
+    pub name: String,
+    pub version: String,
+    pub socket: String,
+    pub ready: bool,
+    pub network_ready: bool,
+    /// The runtime's reasons for what is not ready.
+    pub messages: Vec<String>,
+    pub sandbox_image: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum NodeRole {
+    Worker,
+    ControlPlane,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Membership {
+    pub node_name: String,
+    pub role: NodeRole,
+    pub server: String,
+    pub ca_cert_hashes: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Certificate {
+    pub name: String,
+    pub expires: Timestamp,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CurrentOperation {
+    pub id: String,
+    pub title: String,
+    pub caller: String,
+    pub state: State,
+    pub step: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Unavailable {
+    pub part: String,
+    pub reason: String,
+}
+
+/// An etcd snapshot. Every figure is read from the file itself.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Snapshot {
+    pub path: String,
+    pub bytes: u64,
+    /// Of the whole file, as `sha256sum` prints it.
+    pub sha256: String,
+    pub revision: i64,
+    /// Keys that exist at that revision.
+    pub keys: u64,
+}
+
+/// Asks an agent whether an address answers an ICMP echo.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Probe {
+    pub address: IpAddr,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ProbeResult {
+    pub reachable: bool,
+}
+
+/// The version of the kubelet among `packages`.
+pub fn kubelet_version(packages: &[Package]) -> Option<Version> {
+    packages.iter().find(|package| package.name == "kubelet").and_then(|package| Version::within(&package.version))
+}
