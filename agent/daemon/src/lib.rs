@@ -15,4 +15,4 @@ pub use api::{Access, Caller, router, routes};
 pub use install::Installation;
 pub use nodeagent_host::{Host, etcd::verify as verify_snapshot};
 pub use server::{listen_locally, listen_with_tls, serve};
-pub use steps::Machine;
+pub use steps::{Machine, STEP_NAMES, can_read};

@@ -41,10 +41,20 @@ pub trait Action: Serialize + DeserializeOwned {
     fn run(&self, context: &Self::Context, notes: &Notes) -> impl Future<Output = StepResult> + Send;
 }
 
-/// Defines `run_step`, which runs a stored step of any of the listed [`Action`]s.
+/// Defines `run_step`, which runs a stored step of any of the listed [`Action`]s, with `can_read` and `STEP_NAMES`.
 #[macro_export]
 macro_rules! actions {
     ($context:ty: $($action:ty),+ $(,)?) => {
+        pub const STEP_NAMES: &[&str] = &[$(<$action as $crate::Action>::NAME),+];
+
+        /// Whether this version knows a stored step, and can read its parameters.
+        pub fn can_read(step: &$crate::export::Step) -> bool {
+            $(if let Some(parameters) = step.action.get(<$action as $crate::Action>::NAME) {
+                return $crate::export::from_value::<$action>(parameters.clone()).is_ok();
+            })+
+            false
+        }
+
         pub(crate) async fn run_step(
             step: &$crate::export::Step,
             context: &$context,

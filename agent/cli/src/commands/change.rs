@@ -17,15 +17,19 @@ use crate::{
 
 enum Work {
     New(Plan),
-    /// The same command was interrupted, and the agent is still at it.
+    /// The same command was interrupted, and the agent has not ended it.
     Running(Box<Operation>),
 }
 
 async fn preview(client: &Client, request: &OperationRequest) -> Result<Work> {
     match client.plan(request).await {
         Ok(plan) => Ok(Work::New(plan)),
-        Err(busy) if busy.code == Code::Busy => {
-            let same = client.operations(1).await?.pop().filter(|latest| latest.intent == request.intent);
+        Err(busy) if matches!(busy.code, Code::Busy | Code::Parked) => {
+            // One that only waits for disk space needs no decision.
+            let can_go_on =
+                |latest: &Operation| latest.progress.parked.as_ref().is_none_or(|why| why.code == Code::Storage);
+            let same =
+                client.operations(1).await?.pop().filter(|latest| latest.intent == request.intent && can_go_on(latest));
             same.map(|operation| Work::Running(Box::new(operation))).ok_or(busy)
         }
         Err(problem) => Err(problem),
@@ -100,6 +104,9 @@ pub async fn run_on(
         let run = async {
             let operation = match work {
                 Work::New(plan) => start(&client, &request, &plan).await?,
+                Work::Running(stalled) if stalled.progress.parked.is_some() => {
+                    client.resume(&stalled.id).await.map_err(Failure::failed)?
+                }
                 Work::Running(operation) => *operation,
             };
             let ended = follow(target, &client, &operation, ui).await?;

@@ -88,7 +88,11 @@ impl Planner<'_> {
         let restart_if_refused = host.services.state(Unit::Kubelet).await?.running;
         plan.then(BackUp {})
             .then(Reset { cri_socket: cri_socket.clone(), restart_if_refused })
-            .then(CleanNetwork { configs: Configs::All, cri_socket: Some(cri_socket.clone()) })
+            .then(CleanNetwork {
+                configs: Configs::All,
+                cri_socket: Some(cri_socket.clone()),
+                restart_if_failed: false,
+            })
             .then(CheckClean { cri_socket });
         Ok(plan)
     }
@@ -97,18 +101,20 @@ impl Planner<'_> {
         let (host, mut plan) = (self.host, Plan::new("clean the network"));
         let (is_joined, socket) = (host.paths.kubeconfig().exists(), kubelet::cri_socket(&host.paths));
         let configs = if is_joined { Configs::Rewritten } else { Configs::All };
-        if !self.list_leftovers(&mut plan, configs).await {
+        let has_leftovers = self.list_leftovers(&mut plan, configs).await;
+        let kubelet = host.services.state(Unit::Kubelet).await?;
+        let serves = is_joined && (kubelet.running || kubelet.enabled);
+        if has_leftovers {
+            let has_runtime = is_joined || host.paths.join(socket.trim_start_matches("unix://")).exists();
+            if has_runtime && plan.require(host.runtime.check_ready(&socket).await).is_some() {
+                self.warn_of_running_pods(&mut plan, &socket, if is_joined { "restart" } else { "are stopped" }).await;
+            }
+            plan.then(CleanNetwork { configs, cri_socket: has_runtime.then_some(socket), restart_if_failed: serves });
+        } else {
             plan.notes.push("Kubernetes and its CNI have left nothing here".into());
-            return Ok(plan);
         }
-        let has_runtime = is_joined || host.paths.join(socket.trim_start_matches("unix://")).exists();
-        if has_runtime && plan.require(host.runtime.check_ready(&socket).await).is_some() {
-            self.warn_of_running_pods(&mut plan, &socket, if is_joined { "restart" } else { "are stopped" }).await;
-        }
-        plan.then(CleanNetwork { configs, cri_socket: has_runtime.then_some(socket) });
-        if is_joined && host.services.state(Unit::Kubelet).await?.running {
-            let start = || ControlService { action: ServiceAction::Start, unit: Unit::Kubelet };
-            plan.then(start()).undo(CleanNetwork::NAME, start());
+        if serves && (has_leftovers || !kubelet.running) {
+            plan.then(ControlService { action: ServiceAction::Start, unit: Unit::Kubelet });
         }
         Ok(plan)
     }

@@ -172,7 +172,11 @@ impl Planner<'_> {
             .then(KeepSettings { restore_point: Some(upgrade.restore_point.clone()) })
             .then(Reset { cri_socket: cri_socket.clone(), restart_if_refused: false });
         if clean || self.bridge_is_stale(pod_cidrs)? {
-            plan.then(CleanNetwork { configs: Configs::Rewritten, cri_socket: Some(cri_socket.clone()) });
+            plan.then(CleanNetwork {
+                configs: Configs::Rewritten,
+                cri_socket: Some(cri_socket.clone()),
+                restart_if_failed: false,
+            });
         }
         let local_settings = !upgrade.cluster_kubelet_config;
         plan.then(self.install_step(exact).await?).then(Join {

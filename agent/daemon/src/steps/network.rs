@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use nodeagent_engine::{Action, Notes, StepResult};
-use nodeagent_host::network::Configs;
-use nodeagent_proto::{Effect, Problem};
+use nodeagent_host::{Host, network::Configs};
+use nodeagent_proto::{Effect, Problem, Result, ServiceAction, Unit};
 use serde::{Deserialize, Serialize};
 
 use super::{MINUTE, Machine, reset::remove_pods};
@@ -14,6 +14,24 @@ pub struct CleanNetwork {
     pub configs: Configs,
     /// Absent on a machine with no runtime, and so no pods.
     pub cri_socket: Option<String>,
+    /// Start the kubelet again if the cleanup fails, so that its pods rebuild what they need.
+    pub restart_if_failed: bool,
+}
+
+impl CleanNetwork {
+    async fn clean(&self, host: &Host, notes: &Notes) -> Result<()> {
+        // A running pod would lose its network, and kube-proxy would write its rules straight back.
+        if let Some(socket) = &self.cri_socket {
+            remove_pods(host, socket, notes).await?;
+        }
+        host.network.clean(self.configs).await?;
+        let left = host.network.leftovers(self.configs).await?;
+        if !left.is_empty() {
+            let problem = Problem::failed(format!("something put back {}", left.join(", ")));
+            return Err(problem.remedy("stop any kube-proxy or CNI that runs outside a pod, then clean again"));
+        }
+        Ok(())
+    }
 }
 
 impl Action for CleanNetwork {
@@ -35,15 +53,13 @@ impl Action for CleanNetwork {
     async fn run(&self, machine: &Machine, notes: &Notes) -> StepResult {
         let host = &machine.host;
         let backup = machine.back_up("network", async |dir| host.network.back_up(dir).await).await?;
-        // A running pod would lose its network, and kube-proxy would write its rules straight back.
-        if let Some(socket) = &self.cri_socket {
-            remove_pods(host, socket, notes).await?;
-        }
-        host.network.clean(self.configs).await?;
-        let left = host.network.leftovers(self.configs).await?;
-        if !left.is_empty() {
-            let problem = Problem::failed(format!("something put back {}", left.join(", ")));
-            return Err(problem.remedy("stop any kube-proxy or CNI that runs outside a pod, then clean again").into());
+        if let Err(problem) = self.clean(host, notes).await {
+            let restarted =
+                self.restart_if_failed && host.services.act(Unit::Kubelet, ServiceAction::Start).await.is_ok();
+            let kubelet = if restarted { "; the kubelet is running again" } else { "" };
+            return Err(problem
+                .state(format!("partly cleaned, with a backup in {}{kubelet}", backup.display()))
+                .into());
         }
         Ok(serde_json::json!({"backup": backup}))
     }

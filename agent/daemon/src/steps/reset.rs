@@ -23,7 +23,10 @@ pub async fn remove_pods(host: &Host, socket: &str, notes: &Notes) -> Result<()>
     if pods.is_empty() {
         return Ok(());
     }
-    notes.say(format!("removing {} pods", pods.len()));
+    let running: Vec<_> = pods.iter().filter(|pod| !pod.running_containers.is_empty()).map(|pod| &*pod.name).collect();
+    if !running.is_empty() {
+        notes.say(format!("removing {}", running.join(", ")));
+    }
     let removals = futures::future::join_all(pods.iter().map(|pod| host.runtime.remove_pod(socket, pod))).await;
     let failure = removals.into_iter().find_map(Result::err);
     match (removable().await?.find(|pod| !pod.running_containers.is_empty()), failure) {

@@ -15,6 +15,20 @@ fn has_crashed(service: &Service) -> bool {
     service.state.contains("auto-restart") || service.state.starts_with("failed")
 }
 
+/// The last error in a unit's log. The kubelet writes a long one over several lines, between `<` and `>`.
+fn fatal_words(lines: &[String]) -> String {
+    let text = |line: &String| line.split_once("]: ").map_or(&**line, |(_, text)| text).trim().to_owned();
+    let own: Vec<_> = lines.iter().filter(|line| !line.contains(" systemd[1]: ")).map(text).collect();
+    let said = match own.iter().rposition(|line| line.contains("command failed")) {
+        Some(at) if own[at].ends_with("err=<") => {
+            own[at + 1..].iter().take_while(|line| *line != ">").cloned().collect::<Vec<_>>().join(" ")
+        }
+        Some(at) => own[at].split_once("err=").map_or(&*own[at], |(_, why)| why).to_owned(),
+        None => own.last().cloned().or(lines.last().map(text)).unwrap_or_default(),
+    };
+    said.chars().take(400).collect()
+}
+
 /// Returns only if the unit exits, with the line that killed it.
 pub async fn crash_of(host: &Host, unit: Unit) -> Problem {
     while !host.services.state(unit).await.is_ok_and(|service| has_crashed(&service)) {
@@ -26,11 +40,7 @@ pub async fn crash_of(host: &Host, unit: Unit) -> Problem {
         Ok(lines) => lines.collect::<Vec<_>>().await,
         Err(_) => Vec::new(),
     };
-    let own = || lines.iter().filter(|line| !line.contains(" systemd[1]: "));
-    let fatal = own().rfind(|line| line.contains("command failed")).or_else(|| own().next_back()).or(lines.last());
-    let said: String =
-        fatal.map_or("", |line| line.split_once("]: ").map_or(line, |(_, text)| text)).chars().take(400).collect();
-    Problem::failed(format!("{unit} exits as soon as it starts: {said}"))
+    Problem::failed(format!("{unit} exits as soon as it starts: {}", fatal_words(&lines)))
         .remedy(format!("read `nodeagent logs {unit}` for this node"))
 }
 
@@ -127,5 +137,22 @@ impl Action for ControlService {
             wait_until_healthy(host, self.unit, notes).await?;
         }
         DONE
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_fatal_error_is_found_whole() {
+        let log = |lines: &[&str]| {
+            let own = lines.iter().map(|line| format!("Jan 1 w1 kubelet[7]: {line}"));
+            fatal_words(&own.chain(["Jan 1 w1 systemd[1]: kubelet.service: Failed".into()]).collect::<Vec<_>>())
+        };
+        assert_eq!(log(&[r#"E1 run.go:72] "command failed" err="no swap""#, "Usage:"]), r#""no swap""#);
+        assert_eq!(log(&[r#"E1 run.go:72] "command failed" err=<"#, "   bad", "   label", " >", "x"]), "bad label");
+        assert_eq!(log(&["starting", "panic"]), "panic");
+        assert_eq!(log(&[]), "kubelet.service: Failed");
     }
 }

@@ -17,6 +17,7 @@ pub use plan::plan_upgrade;
 pub use record::Record;
 pub use rollback::plan_rollback;
 use serde::{Deserialize, Serialize};
+pub use steps::{STEP_NAMES, can_read};
 
 use crate::drain;
 
