@@ -1,0 +1,25 @@
+//! End-to-end tests on real nodes. They need root; `tests/run` runs them.
+
+#![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
+
+mod access;
+mod drain;
+mod etcd;
+mod host;
+mod keeping;
+mod membership;
+mod packages;
+mod resume;
+mod rollback;
+mod sweep;
+mod upgrade;
+
+const REJOIN: &str = "nodeagent upgrade w1 --to 1.32.3 --strategy rejoin --yes";
+const IN_PLACE: &str = "nodeagent upgrade w1 --to 1.32.3 --yes";
+
+/// Makes the maintainer script of kubelet 1.32.3 fail, which leaves that package half-configured.
+const BREAK_INSTALL: &str = r#"install /dev/stdin /usr/local/bin/systemctl <<'END'
+#!/bin/sh
+[ "$1" = enable ] && kubelet --version | grep -q 1.32.3 && exit 1
+exec /usr/bin/systemctl "$@"
+END"#;

@@ -1,0 +1,77 @@
+//! The main job, scored by the judge.
+
+use nodeagent_tests::lab::Lab;
+
+use crate::{IN_PLACE, REJOIN};
+
+fn assert_loses_nothing(lab: &Lab, command: &str) {
+    lab.run(&format!("judge w1 1.32.3 {command}")).exits(0).says(r#""lost": []"#).says("all kept").says("Done in");
+    lab.assert_nothing_is_left_over();
+}
+
+#[test]
+fn a_rejoin_over_three_minors_loses_nothing() {
+    let lab = Lab::with_worker("1.29.4");
+    let (before, packages) = (lab.get("node w1"), lab.packages("w1"));
+    lab.run("nodeagent nodes").exits(0).says("3 minors behind");
+    lab.run(IN_PLACE).exits(3).says("use --strategy rejoin");
+    lab.run(&format!("{REJOIN} --dry-run")).exits(0).says("Reset the node").says("switch the repository");
+    assert_eq!(lab.packages("w1"), packages);
+
+    assert_loses_nothing(&lab, REJOIN);
+    let after = lab.get("node w1");
+    assert_eq!(after["metadata"]["uid"], before["metadata"]["uid"]);
+    assert_eq!(after["spec"]["podCIDR"], before["spec"]["podCIDR"]);
+    assert_eq!(lab.packages("w1"), packages.replace("1.29.4", "1.32.3").replace("v1.29", "v1.32"));
+    lab.on("cp", "ls /var/lib/nodeagent/snapshots/etcd-*.db").ok();
+    let token = r"\b[a-z0-9]{6}\.[a-z0-9]{16}\b";
+    lab.on("w1", &format!("(journalctl; cat /var/lib/nodeagent/journal.db*) | grep -aE '{token}'")).exits(1);
+    lab.run(REJOIN).exits(0).says("already Ready at 1.32.3");
+}
+
+#[test]
+fn a_rejoin_with_a_new_node_and_a_clean_network_loses_nothing() {
+    let lab = Lab::with_worker("1.29.4");
+    let before = lab.get("node w1");
+    lab.on("w1", "iptables -t nat -N KUBE-SEP-AAAAAAAAAAAAAAAA; ip link add flannel.1 type bridge").ok();
+    assert_loses_nothing(&lab, &format!("{REJOIN} --recreate-node --clean-network"));
+    assert_ne!(lab.get("node w1")["metadata"]["uid"], before["metadata"]["uid"]);
+    lab.on("w1", "ip link show flannel.1").exits(1);
+}
+
+#[test]
+fn an_upgrade_in_place_loses_nothing() {
+    assert_loses_nothing(&Lab::with_worker("1.32.2"), IN_PLACE);
+}
+
+#[test]
+fn bad_input_is_refused_with_nothing_changed() {
+    let lab = Lab::with_worker("1.32.2");
+    let packages = lab.packages("w1");
+    for (arguments, code, message) in [
+        ("w9 --to 1.32.3 --yes", 3, "the cluster has no node w9"),
+        ("w1 --to 1.32.9 --yes", 3, "1.32.3"),
+        ("w1 --to 1.33.4 --yes", 3, "newer minor than the apiserver"),
+        ("w1 --to latest --yes", 2, "1.32.3"),
+        ("w1 --to 1.32.3", 3, "add --yes"),
+        ("w1 --to 1.32.3 --yes --recreate-node", 2, "add --strategy rejoin"),
+        ("cp --to 1.32.3 --yes", 3, "control plane"),
+        ("-l no=such --to 1.32.3 --yes", 3, "no node matches"),
+        ("w1 --to 1.32.3 --yes --agent w1=10.77.0.11:9", 3, "cannot reach"),
+        ("w1 --to 1.32.3 --yes --agent w1=10.77.0.12", 3, "w2"),
+        ("w1 --to 1.32.3 --yes --agent cp=10.77.0.10:9", 3, "--no-snapshot"),
+    ] {
+        lab.run(&format!("nodeagent upgrade {arguments}")).exits(code).says(message);
+    }
+    let refused = lab.run("nodeagent upgrade w1 --to 1.32.9 --yes -o json").exits(3).json();
+    assert_eq!(refused["error"]["code"], "version-unavailable");
+    assert_eq!(lab.packages("w1"), packages);
+    assert!(!lab.is_cordoned("w1"));
+    assert_eq!(lab.run("nodeagent operations list w1 -o json").json()["nodes"][0]["operations"], serde_json::json!([]));
+
+    // The way out that the last refusal names works, and an operator's own cordon outlasts the upgrade.
+    lab.run("kubectl cordon w1").ok();
+    let upgraded = lab.run(&format!("{IN_PLACE} --agent cp=10.77.0.10:9 --no-snapshot -o json")).exits(0).json();
+    assert_eq!(upgraded["nodes"][0]["report"]["after"]["kubelet_version"], "1.32.3");
+    assert!(lab.is_cordoned("w1"));
+}

@@ -1,0 +1,120 @@
+//! Upgrades and rollbacks as their driver runs them, exhausted, against real agents on simulated machines.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use nodeagent_fleet::{
+    Agents, Cluster, drain,
+    upgrade::{Care, Goal, Options, plan_rollback, plan_upgrade},
+};
+use nodeagent_pki::{Authority, Role};
+use nodeagent_proto::{Plan, Progress, Result, Strategy};
+use nodeagent_tests::{
+    exhaust::{Faults, Observation, World, exhaust},
+    simulated::{RunningAgent, SimulatedCluster, SimulatedMachine},
+};
+use serde_json::json;
+
+pub struct ClusterWorld {
+    kind: &'static str,
+    pub objects: Arc<SimulatedCluster>,
+    pub worker: Arc<SimulatedMachine>,
+    pub cluster: Cluster,
+    pub agents: Agents,
+    running: (tokio::task::JoinHandle<()>, [RunningAgent; 2]),
+}
+
+impl Drop for ClusterWorld {
+    fn drop(&mut self) {
+        self.running.0.abort();
+    }
+}
+
+pub fn options(kind: &str) -> Options {
+    let strategy = Some(if kind == "in-place" { Strategy::InPlace } else { Strategy::Rejoin });
+    Options {
+        goal: Goal {
+            version: "1.32.3".parse().unwrap(),
+            strategy,
+            recreate_node: kind == "recreate",
+            clean_network: false,
+        },
+        care: Care { drain: drain::Options { force: true, ..Default::default() }, verify_seconds: 20, no_probe: false },
+        no_snapshot: false,
+        no_rollback: false,
+        cluster_kubelet_config: false,
+        again: false,
+    }
+}
+
+impl ClusterWorld {
+    pub async fn new(kind: &'static str) -> Self {
+        let (objects, authority) = (SimulatedCluster::new(), Authority::generate().unwrap());
+        let (cp, worker) =
+            (SimulatedMachine::worker("cp", "1.32.3", &objects), SimulatedMachine::worker("w1", "1.31.4", &objects));
+        objects.apply(
+            "nodes",
+            json!({"metadata": {"name": "cp", "labels": {"node-role.kubernetes.io/control-plane": ""}}}),
+        );
+        objects.apply(
+            "nodes",
+            json!({
+                "metadata": {"name": "w1", "labels": {"team": "edge"}, "annotations": {"rack": "r7"}},
+                "spec": {"podCIDRs": ["10.244.1.0/24"], "taints": [{"key": "gateway", "effect": "NoSchedule"}]},
+            }),
+        );
+        objects.apply(
+            "pods",
+            json!({"metadata": {"name": "app", "namespace": "default"}, "spec": {"nodeName": "w1", "containers": []}}),
+        );
+        let running = [RunningAgent::start(&cp, &authority).await, RunningAgent::start(&worker, &authority).await];
+        let addresses = [("cp".into(), running[0].address.clone()), ("w1".into(), running[1].address.clone())].into();
+        let agents = Agents { identity: authority.issue_user("tester", Role::Operator, 1).unwrap(), addresses };
+        let (cluster, server) = objects.serve().await;
+        let world = Self { kind, objects, worker, cluster, agents, running: (server, running) };
+        if kind == "rollback" {
+            assert_eq!(world.run("rejoin", &Faults::default()).await.unwrap().1.problem, None);
+        }
+        world
+    }
+
+    async fn run(&self, kind: &str, faults: &Faults) -> Result<(Plan, Progress)> {
+        let job = match kind {
+            "rollback" => plan_rollback(&self.cluster, &self.agents, "w1", &options(kind).care).await?,
+            _ => plan_upgrade(&self.cluster, &self.agents, "w1", &options(kind)).await?,
+        };
+        let plan = job.plan().clone();
+        let session = job.begin(Arc::new(|_| {})).await?;
+        let outcome = faults.run(&plan, session.journal(), session.executor()).await;
+        if outcome.is_ok() {
+            // The plan has ended, so this only clears up after it.
+            session.run().await?;
+        }
+        // A dead driver's Lease would take ten seconds to run out; the lab's sweep waits for that.
+        session.release().await;
+        outcome
+    }
+}
+
+impl World for ClusterWorld {
+    async fn command(&self, faults: &Faults) -> Result<(Plan, Progress)> {
+        self.run(self.kind, faults).await
+    }
+
+    fn cut_power(&self) {
+        self.worker.cut_power();
+    }
+
+    fn observe(&self) -> Observation {
+        self.worker.observe().into_iter().chain(self.objects.observe("w1")).collect()
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn every_fault_in_every_cluster_plan_is_survived() {
+    let mut steps = BTreeSet::new();
+    for kind in ["in-place", "rejoin", "recreate", "rollback"] {
+        steps.extend(exhaust(async || ClusterWorld::new(kind).await).await);
+    }
+    let all = nodeagent_fleet::upgrade::STEP_NAMES.iter().map(ToString::to_string).collect();
+    assert_eq!(steps, all, "a step is in no plan here");
+}

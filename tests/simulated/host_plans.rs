@@ -1,0 +1,124 @@
+//! Every kind of host operation, exhausted.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use jiff::Timestamp;
+use nodeagent_daemon::{Agent, Machine};
+use nodeagent_engine::{Entry, OperationJournal, Store};
+use nodeagent_host::files;
+use nodeagent_proto::{
+    Intent, OperationRequest, Plan, Progress, Result, ServiceAction, State, Strategy, Unit, Upgrade,
+};
+use nodeagent_tests::{
+    exhaust::{Faults, Observation, World, exhaust},
+    simulated::{SimulatedCluster, SimulatedMachine},
+};
+
+const KINDS: [&str; 11] =
+    ["service", "snapshot", "pin", "unpin", "reset", "clean", "join", "prepare", "in-place", "rejoin", "rollback"];
+
+pub struct HostWorld {
+    kind: &'static str,
+    pub machine: Arc<SimulatedMachine>,
+    cluster: Arc<SimulatedCluster>,
+    store: Arc<Store>,
+}
+
+impl HostWorld {
+    pub async fn new(kind: &'static str) -> Self {
+        let cluster = SimulatedCluster::new();
+        // A pin leaves a running kubelet at its old version, which a power cut would change.
+        let make = if ["join", "pin"].contains(&kind) { SimulatedMachine::new } else { SimulatedMachine::worker };
+        let machine = make("w1", "1.31.4", &cluster);
+        let store = Store::open(&machine.paths.join("test-journal.db")).unwrap();
+        let world = Self { kind, machine, cluster, store };
+        if kind == "service" {
+            world.machine.host().services.act(Unit::Kubelet, ServiceAction::Stop).await.unwrap();
+        } else if kind == "rollback" {
+            for earlier in ["prepare", "rejoin"] {
+                assert_eq!(world.run(earlier, &Faults::default()).await.unwrap().1.state, State::Succeeded);
+            }
+        }
+        world
+    }
+
+    pub fn request(&self, kind: &str) -> OperationRequest {
+        let (version, discovery) = ("1.32.3".parse().unwrap(), self.cluster.discovery());
+        let upgrade =
+            Upgrade { version, restore_point: "before".into(), no_rollback: false, cluster_kubelet_config: false };
+        let intent = match kind {
+            "service" => Intent::Service { action: ServiceAction::Start, unit: Unit::Kubelet },
+            "snapshot" => Intent::EtcdSnapshot {},
+            "pin" => Intent::PinPackages { version: upgrade.version },
+            "unpin" => Intent::UnpinPackages {},
+            "reset" => Intent::Reset {},
+            "clean" => Intent::CleanNetwork {},
+            "join" => Intent::Join { discovery, node_name: Some("w1".into()), cri_socket: None },
+            "prepare" => Intent::PrepareUpgrade { upgrade, strategy: Strategy::Rejoin, discovery: Some(discovery) },
+            "in-place" => Intent::UpgradeInPlace { upgrade },
+            "rejoin" => Intent::Rejoin { upgrade, discovery, clean_network: true, pod_cidrs: Vec::new() },
+            _ => Intent::Rollback { restore_point: None },
+        };
+        OperationRequest { token: Some(self.cluster.mint_token()), ..intent.into() }
+    }
+
+    /// Does as the agent does, but with the harness between the runner and the steps.
+    async fn run(&self, kind: &str, faults: &Faults) -> Result<(Plan, Progress)> {
+        let (host, request) = (self.machine.host(), self.request(kind));
+        let entry = match self.store.unfinished()? {
+            Some(entry) => entry,
+            None => {
+                let plan = Agent::start(host.clone(), None).plan(&request).await?;
+                plan.check_runnable()?;
+                files::write(&host.paths.agent_state().join("work/token"), request.token.unwrap().expose(), 0o600)?;
+                let (id, created) = (self.store.entries()?.len().to_string(), Timestamp::now());
+                let entry =
+                    Entry { id, intent: request.intent, caller: "test".into(), created, plan, identity: String::new() };
+                self.store.begin(&entry, None)?;
+                entry
+            }
+        };
+        let machine = Machine::new(host, &entry.id, entry.created, Default::default());
+        faults.run(&entry.plan, Arc::new(OperationJournal { store: self.store.clone(), id: entry.id }), &machine).await
+    }
+}
+
+impl World for HostWorld {
+    async fn command(&self, faults: &Faults) -> Result<(Plan, Progress)> {
+        let is_second_half = ["in-place", "rejoin"].contains(&self.kind);
+        if is_second_half && self.store.unfinished()?.is_none() {
+            self.run("prepare", &Faults::default()).await?;
+        }
+        let (plan, progress) = self.run(self.kind, faults).await?;
+        // A second half that changed nothing leaves the first for its driver to undo.
+        if is_second_half && progress.state == State::Refused {
+            self.run("rollback", &Faults::default()).await?;
+        }
+        Ok((plan, progress))
+    }
+
+    fn cut_power(&self) {
+        self.machine.cut_power();
+    }
+
+    fn observe(&self) -> Observation {
+        let mut seen = self.machine.observe();
+        if ["clean", "reset"].contains(&self.kind) {
+            seen.insert("stale network".into(), self.machine.has_stale_network().to_string());
+        }
+        seen
+    }
+}
+
+#[tokio::test]
+async fn every_fault_in_every_host_plan_is_survived() {
+    let mut steps = BTreeSet::new();
+    for kind in KINDS {
+        steps.extend(exhaust(async || HostWorld::new(kind).await).await);
+    }
+    assert_eq!(
+        steps,
+        nodeagent_daemon::STEP_NAMES.iter().map(ToString::to_string).collect(),
+        "a step is in no plan here"
+    );
+}

@@ -1,0 +1,9 @@
+//! Tests on simulated machines. They need no root, and run in seconds.
+
+#![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
+
+mod api;
+mod cluster_plans;
+mod formats;
+mod host_plans;
+mod recovery;

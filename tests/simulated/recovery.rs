@@ -1,0 +1,66 @@
+//! What a restarted agent does with an operation that it finds unfinished.
+
+use jiff::{SignedDuration, Timestamp};
+use nodeagent_client::Client;
+use nodeagent_daemon::Agent;
+use nodeagent_engine::{Entry, Store};
+use nodeagent_host::kubelet::Credentials;
+use nodeagent_pki::{Authority, Role};
+use nodeagent_proto::{Code, Intent, Operation, State};
+use nodeagent_tests::simulated::{RunningAgent, SimulatedCluster, SimulatedMachine};
+
+struct Restarted {
+    machine: std::sync::Arc<SimulatedMachine>,
+    client: Client,
+    _agent: RunningAgent,
+}
+
+impl Restarted {
+    /// The operation was accepted `minutes` ago, on the machine with this id.
+    async fn with(intent: Intent, minutes: i64, machine_id: &str) -> Self {
+        let (machine, authority) =
+            (SimulatedMachine::worker("w1", "1.32.3", &SimulatedCluster::new()), Authority::generate().unwrap());
+        let plan = Agent::start(machine.host(), None).plan(&intent.clone().into()).await.unwrap();
+        let key = Credentials::read(&machine.paths).unwrap().unwrap().facts().unwrap().key_hash;
+        let (created, identity) =
+            (Timestamp::now() - SignedDuration::from_mins(minutes), format!("{machine_id} {key}"));
+        let entry = Entry { id: "1".into(), intent, caller: "test".into(), created, plan, identity };
+        Store::open(&machine.paths.agent_state().join("journal.db")).unwrap().begin(&entry, None).unwrap();
+        let agent = RunningAgent::start(&machine, &authority).await;
+        let client =
+            Client::remote(&authority.issue_user("root", Role::Admin, 1).unwrap(), "w1", &agent.address).unwrap();
+        Self { machine, client, _agent: agent }
+    }
+
+    async fn settled(&self) -> Operation {
+        self.client.follow("1", &|_| {}, &|_| {}).await.unwrap()
+    }
+}
+
+#[tokio::test]
+async fn only_destructive_work_that_is_stale_or_on_another_machine_parks() {
+    for (intent, minutes, machine_id, state) in [
+        (Intent::Reset {}, 59, "w1", State::Succeeded),
+        (Intent::Reset {}, 61, "w1", State::Parked),
+        (Intent::Reset {}, -61, "w1", State::Parked),
+        (Intent::Reset {}, 1, "a-clone", State::Parked),
+        (Intent::UnpinPackages {}, 9999, "a-clone", State::Succeeded),
+    ] {
+        let restarted = Restarted::with(intent.clone(), minutes, machine_id).await;
+        assert_eq!(restarted.settled().await.progress.state, state, "{intent:?} after {minutes} min on {machine_id}");
+        assert_eq!(restarted.machine.paths.kubeconfig().exists(), intent != Intent::Reset {} || state == State::Parked);
+    }
+}
+
+#[tokio::test]
+async fn a_parked_operation_holds_the_node_until_it_is_resumed_or_cancelled() {
+    for (resume, state) in [(true, State::Succeeded), (false, State::Cancelled)] {
+        let restarted = Restarted::with(Intent::Reset {}, 120, "w1").await;
+        let (client, other) = (&restarted.client, Intent::UnpinPackages {}.into());
+        assert_eq!(client.submit(&other, "key").await.unwrap_err().code, Code::Parked);
+        if resume { client.resume("1").await } else { client.cancel("1").await }.unwrap();
+        assert_eq!(restarted.settled().await.progress.state, state);
+        assert_eq!(restarted.machine.paths.kubeconfig().exists(), !resume);
+        client.submit(&other, "key").await.unwrap();
+    }
+}

@@ -1,0 +1,244 @@
+//! Lends real clusters to tests. Every command goes through `tests/lab/lab`, so it runs inside the lab's namespaces.
+//!
+//! A cluster outlives its test and goes to the next one, so there are as many as there are test threads. `cp` and
+//! `w2` are shared and must be left working; `w1` is the test's own to ruin.
+
+mod command;
+mod hold;
+mod judge;
+
+use std::{
+    os::unix::process::CommandExt,
+    path::{Path, PathBuf},
+    process::{Child, Command, Stdio},
+    sync::{
+        Mutex, OnceLock, PoisonError,
+        atomic::{AtomicU32, Ordering},
+    },
+    time::{Duration, Instant},
+};
+
+pub use command::{Background, Ran};
+pub use judge::Verdict;
+use serde_json::Value;
+
+pub const CLUSTER_VERSION: &str = "1.32.3";
+
+fn script() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("lab/lab")
+}
+
+/// Cargo does not build another package's binary for a test, and a stale one would prove nothing.
+fn binary() -> &'static Path {
+    static BUILT: OnceLock<PathBuf> = OnceLock::new();
+    BUILT.get_or_init(|| {
+        if let Some(given) = std::env::var_os("NODEAGENT_BINARY") {
+            return given.into();
+        }
+        let mut build = Command::new(env!("CARGO"));
+        // Build scripts watch these, so passing them on would rebuild half of the dependencies.
+        for (name, _) in
+            std::env::vars().filter(|(name, _)| name.starts_with("CARGO_PKG") || name.starts_with("CARGO_MANIFEST"))
+        {
+            build.env_remove(name);
+        }
+        Ran::of(build.args(["build", "--workspace"]).current_dir(env!("CARGO_MANIFEST_DIR")).env_remove("OUT_DIR"))
+            .ok();
+        let test = std::env::current_exe().expect("the test's own path");
+        test.ancestors().nth(2).expect("a test is in target/PROFILE/deps").join("nodeagent")
+    })
+}
+
+struct Cluster {
+    id: String,
+    /// Removes the lab when its input closes: on drop, and however this process dies.
+    guard: Child,
+    /// The version of a `w1` that no test has touched.
+    untouched_w1: Option<String>,
+}
+
+static IDLE: Mutex<Vec<Cluster>> = Mutex::new(Vec::new());
+
+impl Cluster {
+    fn start(w1: Option<&str>) -> Self {
+        static COUNT: AtomicU32 = AtomicU32::new(0);
+        assert!(nix::unistd::geteuid().is_root(), "the lab needs root: run `tests/run`, which uses sudo");
+        let id = format!("test{}-{}", std::process::id(), COUNT.fetch_add(1, Ordering::Relaxed));
+        let mut guard = Command::new(script());
+        // In a process group of its own, which Ctrl-C does not reach.
+        guard.arg("guard").env("LAB_ID", &id).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
+        let guard = guard.process_group(0).spawn().expect("starting the lab's guard");
+        let cluster = Self { id, guard, untouched_w1: w1.map(Into::into) };
+        let workers = w1.map(|version| format!("w1={version}")).into_iter().chain([format!("w2={CLUSTER_VERSION}")]);
+        Ran::of(cluster.command().arg("up").args(workers)).ok();
+        cluster
+    }
+
+    fn command(&self) -> Command {
+        let mut command = Command::new(script());
+        command.env("LAB_ID", &self.id).env("NODEAGENT_BINARY", binary()).env_remove("LAB_HOME");
+        command
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        drop(self.guard.stdin.take());
+        let _ = self.guard.wait();
+    }
+}
+
+/// One test's loan of a cluster.
+pub struct Lab {
+    cluster: Option<Cluster>,
+    /// For the test's own files on the operator's side, where commands start.
+    pub dir: tempfile::TempDir,
+}
+
+impl Lab {
+    fn borrow(w1: Option<&str>) -> Self {
+        let idle = IDLE.lock().unwrap_or_else(PoisonError::into_inner).pop();
+        let cluster = idle.unwrap_or_else(|| Cluster::start(w1));
+        Self { cluster: Some(cluster), dir: tempfile::tempdir().expect("making a directory") }
+    }
+
+    /// `cp` and `w2`.
+    pub fn shared() -> Self {
+        Self::borrow(None)
+    }
+
+    /// Also a machine `w1` with an agent and these packages, which has not joined.
+    pub fn with_machine(version: &str) -> Self {
+        let lab = Self::borrow(None);
+        lab.create_w1(version);
+        lab
+    }
+
+    /// Also a worker `w1` at this version.
+    pub fn with_worker(version: &str) -> Self {
+        let lab = Self::borrow(Some(version));
+        if lab.cluster().untouched_w1.is_none() {
+            lab.create_w1(version);
+            lab.lab(&["join", "w1"]);
+        }
+        lab.wait_for_pod_network("w1");
+        lab
+    }
+
+    fn create_w1(&self, version: &str) {
+        self.lab(&["create", "w1", version]);
+        self.lab(&["enrol", "w1"]);
+    }
+
+    fn cluster(&self) -> &Cluster {
+        self.cluster.as_ref().expect("the cluster is only taken on drop")
+    }
+
+    /// One of the lab script's own commands, which must succeed.
+    pub fn lab(&self, arguments: &[&str]) {
+        Ran::of(self.cluster().command().args(arguments)).ok();
+    }
+
+    fn outside_command(&self, arguments: &[&str]) -> Command {
+        let mut command = self.cluster().command();
+        command.arg("outside").args(arguments).current_dir(self.dir.path());
+        command
+    }
+
+    /// A shell script on the operator's side, with `nodeagent` and `kubectl`.
+    pub fn run(&self, script: &str) -> Ran {
+        Ran::of(&mut self.outside_command(&["bash", "-eo", "pipefail", "-c", script]))
+    }
+
+    /// Starts one command on the operator's side. Signals reach the command itself.
+    pub fn spawn(&self, command: &str) -> Background {
+        Background::start(&mut self.outside_command(&["bash", "-c", &format!("exec env {command}")]))
+    }
+
+    /// A shell script inside a node.
+    pub fn on(&self, node: &str, script: &str) -> Ran {
+        Ran::of(self.cluster().command().args(["on", node, "bash", "-eo", "pipefail", "-c", script]))
+    }
+
+    pub fn get(&self, what: &str) -> Value {
+        self.run(&format!("kubectl get {what} -o json")).exits(0).json()
+    }
+
+    pub fn is_cordoned(&self, node: &str) -> bool {
+        self.get(&format!("node {node}"))["spec"]["unschedulable"] == true
+    }
+
+    /// Versions and holds of the Kubernetes packages, and their repository.
+    pub fn packages(&self, node: &str) -> String {
+        let list = "dpkg-query -Wf '${Package} ${Version} ${db:Status-Abbrev}\\n' kubeadm kubectl kubelet";
+        self.on(node, &format!("{list}; cat /etc/apt/sources.list.d/*")).ok()
+    }
+
+    fn wait_for_pod_network(&self, node: &str) {
+        let ready =
+            format!("kubectl -n kube-system get pods --field-selector spec.nodeName={node} | grep -c '1/1 *Running'");
+        eventually("the node's DaemonSet pods run", || self.run(&ready).stdout.trim() == "2");
+    }
+
+    /// Proves with a new pod, reached from `cp`, that the node works at this version and takes pods.
+    pub fn assert_serves(&self, node: &str, version: &str) {
+        let pod = serde_json::json!({"spec": {
+            "nodeSelector": {"kubernetes.io/hostname": node},
+            "tolerations": [{"key": "node-role", "operator": "Exists"}],
+            "terminationGracePeriodSeconds": 0,
+        }});
+        self.run(&format!(
+            "kubectl run serves --image=lab.local/busybox:1 --overrides='{pod}' --command -- httpd -f -p 8080 -h /bin
+             kubectl wait --for=condition=Ready pod/serves --timeout=90s"
+        ))
+        .ok();
+        let address = self.run("kubectl get pod serves -o jsonpath={.status.podIP}").ok();
+        eventually("the pod answers", || self.on("cp", &format!("curl -sm1 http://{address}:8080/")).code == 0);
+        self.run("kubectl delete pod serves").ok();
+        let status = self.get(&format!("node {node}"));
+        assert_eq!(status["status"]["nodeInfo"]["kubeletVersion"], format!("v{version}"));
+    }
+
+    /// No record, Lease, probe pod, token, secret file or note on the Node is left of a job that has ended.
+    pub fn assert_nothing_is_left_over(&self) {
+        let ours = "kubectl -n nodeagent-system get configmaps,leases,pods -o name | sed /kube-root-ca/d";
+        assert_eq!(self.run(ours).ok(), "");
+        let descriptions = "{{range .items}}{{with .data.description}}{{base64decode .}}{{end}}{{end}}";
+        let tokens = self.run(&format!("kubectl -n kube-system get secrets -o go-template='{descriptions}'")).ok();
+        assert!(!tokens.contains("nodeagent"), "{tokens}");
+        let annotations = self.get("node w1")["metadata"]["annotations"].to_string();
+        assert!(!annotations.contains("nodeagent/"), "{annotations}");
+        self.on("w1", "test ! -e /var/lib/nodeagent/work; test ! -e /etc/kubernetes/bootstrap-kubelet.conf").ok();
+    }
+}
+
+impl Drop for Lab {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            // A failed test's cluster is not passed on.
+            let nodes = self.run("kubectl get nodes,pods -A -o wide --request-timeout=5s").stdout;
+            let agent = self.on("w1", "journalctl -u nodeagent -n 25 -o short-precise --no-hostname").stdout;
+            return eprintln!("{nodes}\n{agent}");
+        }
+        self.lab(&["destroy", "w1"]);
+        self.run(
+            "kubectl delete pdb,deploy,statefulset,service --field-selector metadata.name!=kubernetes --wait=false
+             kubectl delete pods --all --force --wait=false
+             kubectl -n nodeagent-system delete configmap,lease node.w1 --ignore-not-found",
+        )
+        .ok();
+        if let Some(mut cluster) = self.cluster.take() {
+            cluster.untouched_w1 = None;
+            IDLE.lock().unwrap_or_else(PoisonError::into_inner).push(cluster);
+        }
+    }
+}
+
+#[track_caller]
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !holds() {
+        assert!(started.elapsed() < Duration::from_secs(150), "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(200));
+    }
+}

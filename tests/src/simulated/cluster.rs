@@ -1,0 +1,163 @@
+//! The simulated cluster's objects, and the little that its kubelets and controllers do.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex},
+};
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use jiff::Timestamp;
+use nodeagent_pki::{CertificateFacts, read_certificates};
+use nodeagent_proto::{Discovery, Token, Version};
+use serde_json::{Value, json};
+use tokio::sync::watch;
+
+use super::lock;
+use crate::exhaust::Observation;
+
+/// Resource and name. Names do not clash across namespaces here.
+pub(super) type Key = (String, String);
+
+#[derive(Default)]
+pub(super) struct Objects {
+    pub all: BTreeMap<Key, Value>,
+    /// Resource and watch event; an object's resource version is the length of this just after it was written.
+    pub history: Vec<(String, Value)>,
+    kubelets: BTreeMap<String, Version>,
+}
+
+pub struct SimulatedCluster {
+    pub(super) ca: String,
+    objects: Mutex<Objects>,
+    pub(super) changed: watch::Sender<()>,
+}
+
+/// A self-signed certificate and its key.
+pub(super) fn certificate(common_name: &str) -> [String; 2] {
+    let (key, mut params) = (rcgen::KeyPair::generate().expect("making a key"), rcgen::CertificateParams::default());
+    params.distinguished_name.push(rcgen::DnType::CommonName, common_name);
+    [params.self_signed(&key).expect("signing").pem(), key.serialize_pem()]
+}
+
+fn key(resource: &str, name: &str) -> Key {
+    (resource.into(), name.into())
+}
+
+impl Objects {
+    pub fn put(&mut self, resource: &str, mut object: Value) -> Value {
+        let version = (self.history.len() + 1).to_string();
+        let metadata = &mut object["metadata"];
+        if metadata["uid"].is_null() {
+            metadata["uid"] = json!(format!("uid-{version}"));
+        }
+        metadata["resourceVersion"] = json!(version);
+        let name = metadata["name"].as_str().unwrap_or_default().to_owned();
+        if resource == "pods" {
+            object["status"] = json!({"phase": "Running", "podIP": "192.0.2.99"});
+        } else if let Some(version) = self.kubelets.get(&name).filter(|_| resource == "nodes") {
+            object["status"] = json!({
+                "conditions": [{"type": "Ready", "status": "True", "lastHeartbeatTime": format!("{:.0}", Timestamp::now())}],
+                "nodeInfo": {"kubeletVersion": format!("v{version}"), "bootID": "boot", "operatingSystem": "linux"},
+            });
+        }
+        self.history.push((resource.into(), json!({"type": "MODIFIED", "object": object})));
+        self.all.insert(key(resource, &name), object.clone());
+        object
+    }
+
+    pub fn remove(&mut self, key: &Key) {
+        if let Some(object) = self.all.remove(key) {
+            self.history.push((key.0.clone(), json!({"type": "DELETED", "object": object})));
+        }
+    }
+}
+
+impl SimulatedCluster {
+    pub fn new() -> Arc<Self> {
+        let [ca, _] = certificate("kubernetes");
+        let published =
+            json!({"server": "https://192.0.2.10:6443", "certificate-authority-data": BASE64_STANDARD.encode(&ca)});
+        let kubeconfig = json!({"clusters": [{"name": "", "cluster": published}]}).to_string();
+        let cluster = Self { ca, objects: Mutex::default(), changed: watch::Sender::new(()) };
+        cluster.apply("configmaps", json!({"metadata": {"name": "cluster-info"}, "data": {"kubeconfig": kubeconfig}}));
+        Arc::new(cluster)
+    }
+
+    pub(super) fn edit<T>(&self, change: impl FnOnce(&mut Objects) -> T) -> T {
+        let outcome = change(&mut lock(&self.objects));
+        self.changed.send_replace(());
+        outcome
+    }
+
+    pub(super) fn look<T>(&self, look: impl FnOnce(&Objects) -> T) -> T {
+        look(&lock(&self.objects))
+    }
+
+    pub fn get(&self, resource: &str, name: &str) -> Option<Value> {
+        self.look(|objects| objects.all.get(&key(resource, name)).cloned())
+    }
+
+    /// Creates the object, or merges this into it.
+    pub fn apply(&self, resource: &str, patch: Value) {
+        self.edit(|objects| {
+            let found = objects.all.get(&key(resource, patch["metadata"]["name"].as_str().unwrap_or_default()));
+            let mut object = found.cloned().unwrap_or_default();
+            json_patch::merge(&mut object, &patch);
+            objects.put(resource, object);
+        });
+    }
+
+    /// A kubelet that starts registers a bare Node if there is none. One that stops leaves its Node Ready.
+    pub(super) fn set_kubelet(&self, node: &str, version: Option<Version>) {
+        lock(&self.objects).kubelets.remove(node);
+        let Some(version) = version else { return };
+        lock(&self.objects).kubelets.insert(node.into(), version);
+        self.apply("nodes", json!({"metadata": {"name": node, "labels": {"kubernetes.io/os": "linux"}}, "spec": {}}));
+    }
+
+    pub(super) fn mark_not_ready(&self, node: &str) {
+        self.apply(
+            "nodes",
+            json!({"metadata": {"name": node}, "status": {"conditions": [{"type": "Ready", "status": "False"}]}}),
+        );
+    }
+
+    pub(super) fn is_ready(&self, node: &str) -> bool {
+        self.get("nodes", node).is_some_and(|node| node["status"]["conditions"][0]["status"] == "True")
+    }
+
+    pub(super) fn knows_token(&self, token: &Token) -> bool {
+        self.get("secrets", &format!("bootstrap-token-{}", token.id())).is_some()
+    }
+
+    pub(super) fn kubelet_config() -> Value {
+        json!({"kind": "KubeletConfiguration", "cgroupDriver": "systemd"})
+    }
+
+    pub fn mint_token(&self) -> Token {
+        self.apply("secrets", json!({"metadata": {"name": "bootstrap-token-abcdef"}}));
+        "abcdef.0123456789abcdef".parse().expect("a token")
+    }
+
+    pub fn discovery(&self) -> Discovery {
+        let ca = read_certificates(self.ca.as_bytes()).and_then(|all| CertificateFacts::of(&all[0])).expect("the CA");
+        Discovery { endpoint: "192.0.2.10:6443".into(), ca_cert_hashes: vec![ca.key_hash] }
+    }
+
+    /// The Node, and whatever nodeagent has made in the cluster and not removed.
+    pub fn observe(&self, name: &str) -> Observation {
+        let node = self.get("nodes", name).unwrap_or_default();
+        let is_leftover =
+            |(resource, name): &&Key| resource == "secrets" || name.starts_with("node.") || name.starts_with("probe-");
+        let leftovers =
+            self.look(|objects| format!("{:?}", objects.all.keys().filter(is_leftover).collect::<Vec<_>>()));
+        let seen = [
+            ("labels", node["metadata"]["labels"].to_string()),
+            ("annotations", node["metadata"]["annotations"].to_string()),
+            ("spec", node["spec"].to_string()),
+            ("node", format!("ready {} at {}", self.is_ready(name), node["status"]["nodeInfo"]["kubeletVersion"])),
+            ("leftovers", leftovers),
+        ];
+        seen.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
+    }
+}

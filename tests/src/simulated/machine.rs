@@ -1,0 +1,168 @@
+//! The simulated machine's state, and what it does by itself.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex, MutexGuard},
+};
+
+use jiff::Timestamp;
+use nodeagent_host::{Host, Paths, files, kubelet, packages::KUBERNETES};
+use nodeagent_proto::{Package, Version, kubelet_version};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use super::{SimulatedCluster, lock};
+use crate::exhaust::Observation;
+
+const STATIC_POD: &str = "etc/kubernetes/manifests/local.yaml";
+const CLIENT_PEM: &str = "/var/lib/kubelet/pki/kubelet-client-current.pem";
+
+#[derive(Default)]
+pub(super) struct Parts {
+    pub packages: Vec<Package>,
+    pub repository: (u32, u32),
+    pub staged: Option<String>,
+    /// The running kubelet's version and start.
+    pub kubelet: Option<(Version, Timestamp)>,
+    pub kubelet_enabled: bool,
+    pub pod_runs: bool,
+    pub volume_is_mounted: bool,
+    pub volume_was_deleted: bool,
+    /// Rules and links that no running pod would write again.
+    pub stale_network: bool,
+}
+
+pub struct SimulatedMachine {
+    pub name: String,
+    pub paths: Paths,
+    pub(super) cluster: Arc<SimulatedCluster>,
+    parts: Mutex<Parts>,
+    _dir: TempDir,
+}
+
+pub(super) fn write(path: &Path, content: impl AsRef<[u8]>) {
+    files::write(path, content, 0o600).expect("writing a simulated machine's file");
+}
+
+impl SimulatedMachine {
+    /// With packages held at `version`, and in no cluster.
+    pub fn new(name: &str, version: &str, cluster: &Arc<SimulatedCluster>) -> Arc<Self> {
+        // In memory where that can be had: a run syncs hundreds of files.
+        let dir = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).expect("making a directory");
+        let package =
+            |name: &str| Package { name: name.into(), version: format!("{version}-1.1"), held: true, intact: true };
+        let parts = Parts {
+            packages: KUBERNETES.map(package).into(),
+            repository: Version::within(version).expect("a version").series(),
+            kubelet_enabled: true,
+            ..Parts::default()
+        };
+        let paths = Paths::at(dir.path());
+        write(&paths.join("etc/machine-id"), name);
+        write(&paths.join("proc/sys/kernel/random/boot_id"), "boot");
+        Arc::new(Self { name: name.into(), paths, cluster: cluster.clone(), parts: Mutex::new(parts), _dir: dir })
+    }
+
+    /// A serving worker with a volume, a static pod, and a setting and a flag of its own.
+    pub fn worker(name: &str, version: &str, cluster: &Arc<SimulatedCluster>) -> Arc<Self> {
+        let machine = Self::new(name, version, cluster);
+        write(&machine.paths.join(STATIC_POD), "kind: Pod");
+        machine.write_joined_files(&json!({"maxPods": 57}), "--node-ip=192.0.2.11");
+        machine.parts().stale_network = true;
+        machine.start_kubelet();
+        machine
+    }
+
+    pub fn host(self: &Arc<Self>) -> Host {
+        Host {
+            paths: self.paths.clone(),
+            services: self.clone(),
+            packages: self.clone(),
+            kubeadm: self.clone(),
+            kubelet: self.clone(),
+            runtime: self.clone(),
+            mounts: self.clone(),
+            network: self.clone(),
+            apiserver: self.clone(),
+            etcd: self.clone(),
+        }
+    }
+
+    pub(super) fn parts(&self) -> MutexGuard<'_, Parts> {
+        lock(&self.parts)
+    }
+
+    pub(super) fn volume(&self) -> PathBuf {
+        self.paths.kubelet_dir().join("pods/app/volume")
+    }
+
+    pub(super) fn write_config(&self, local_settings: &Value) {
+        let mut config = SimulatedCluster::kubelet_config();
+        json_patch::merge(&mut config, local_settings);
+        write(&self.paths.kubelet_config(), config.to_string());
+    }
+
+    /// With a new key each time, as a real join has.
+    pub(super) fn write_joined_files(&self, local_settings: &Value, flags: &str) {
+        write(&self.paths.cluster_ca(), &self.cluster.ca);
+        write(
+            &self.paths.join(CLIENT_PEM),
+            super::cluster::certificate(&format!("system:node:{}", self.name)).join(""),
+        );
+        let kubeconfig = json!({
+            "clusters": [{"cluster": {"server": "https://192.0.2.10:6443", "certificate-authority": "/etc/kubernetes/pki/ca.crt"}}],
+            "users": [{"user": {"client-certificate": CLIENT_PEM, "client-key": CLIENT_PEM}}],
+        });
+        write(&self.paths.kubeconfig(), kubeconfig.to_string());
+        write(&self.paths.kubelet_flags(), format!("KUBELET_KUBEADM_ARGS=\"{flags}\"\n"));
+        self.write_config(local_settings);
+    }
+
+    /// It stays up only with credentials and a configuration, and then starts its pod and mounts the volume.
+    pub(super) fn start_kubelet(&self) {
+        let mut parts = self.parts();
+        let has_files =
+            kubelet::membership(&self.paths).is_ok_and(|found| found.is_some()) && self.paths.kubelet_config().exists();
+        if let Some(version) = kubelet_version(&parts.packages).filter(|_| has_files && parts.kubelet.is_none()) {
+            (parts.kubelet, parts.pod_runs, parts.volume_is_mounted) = (Some((version, Timestamp::now())), true, true);
+            self.cluster.set_kubelet(&self.name, Some(version));
+        }
+    }
+
+    pub(super) fn stop_kubelet(&self) {
+        self.parts().kubelet = None;
+        self.cluster.set_kubelet(&self.name, None);
+    }
+
+    pub fn cut_power(&self) {
+        self.stop_kubelet();
+        let mut parts = self.parts();
+        (parts.pod_runs, parts.volume_is_mounted) = (false, false);
+        if parts.kubelet_enabled {
+            drop(parts);
+            self.start_kubelet();
+        }
+    }
+
+    pub fn observe(&self) -> Observation {
+        let (parts, text) = (self.parts(), |path: PathBuf| fs::read_to_string(path).ok());
+        let member = kubelet::membership(&self.paths).map(|member| member.map(|member| member.node_name));
+        let seen = [
+            ("packages", format!("{:?} from {:?}", parts.packages, parts.repository)),
+            ("kubelet", format!("{:?}, enabled {}", parts.kubelet.map(|(version, _)| version), parts.kubelet_enabled)),
+            ("membership", format!("{member:?}")),
+            ("pod", parts.pod_runs.to_string()),
+            ("volume deleted", parts.volume_was_deleted.to_string()),
+            ("static pod", format!("{:?}", text(self.paths.join(STATIC_POD)))),
+            ("settings", format!("{:?}", text(self.paths.kubelet_config()))),
+            ("flags", format!("{:?}", text(self.paths.kubelet_flags()))),
+        ];
+        seen.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
+    }
+
+    /// Apart from the rest, because no rollback brings stale rules back.
+    pub fn has_stale_network(&self) -> bool {
+        self.parts().stale_network
+    }
+}

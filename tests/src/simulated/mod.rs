@@ -1,0 +1,44 @@
+//! A node and a cluster in memory and a temporary directory, for what takes too many runs for the lab. The plans,
+//! steps, journal, API and TLS above them are the real ones. Nothing here starts a program or leaves loopback.
+
+mod apiserver;
+mod cluster;
+mod machine;
+mod packages;
+mod parts;
+
+use std::sync::Arc;
+
+pub use cluster::SimulatedCluster;
+pub use machine::SimulatedMachine;
+use nodeagent_client::Address;
+use nodeagent_daemon::{Agent, listen_with_tls};
+use nodeagent_pki::Authority;
+use tokio::net::TcpListener;
+
+/// A real agent on a simulated machine, listening on loopback until it is dropped.
+pub struct RunningAgent {
+    agent: Arc<Agent>,
+    pub address: Address,
+}
+
+impl RunningAgent {
+    pub async fn start(machine: &Arc<SimulatedMachine>, authority: &Authority) -> Self {
+        let identity = authority.issue_node(&machine.name, &[]).expect("issuing a node's certificate");
+        let agent = Agent::start(machine.host(), Some(identity));
+        let listener = TcpListener::bind("127.0.0.1:0").await.expect("listening on loopback");
+        let address = listener.local_addr().expect("a bound port").to_string().parse().expect("an address");
+        tokio::spawn(listen_with_tls(agent.clone(), listener));
+        Self { agent, address }
+    }
+}
+
+impl Drop for RunningAgent {
+    fn drop(&mut self) {
+        self.agent.stop();
+    }
+}
+
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

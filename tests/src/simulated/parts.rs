@@ -1,0 +1,231 @@
+//! The simulated machine's services, kubeadm, runtime and the rest. Each is as unforgiving as the worst real one.
+
+use std::{
+    net::IpAddr,
+    path::{Path, PathBuf},
+};
+
+use async_trait::async_trait;
+use futures::{StreamExt, stream::BoxStream};
+use nodeagent_host::{
+    Say,
+    apiserver::{Admission, ApiServer},
+    etcd::Etcd,
+    files,
+    kubeadm::Kubeadm,
+    kubelet::Kubelet,
+    mounts::Mounts,
+    network::{Configs, Network},
+    runtime::{Pod, Runtime},
+    services::{Argument, Services},
+};
+use nodeagent_proto::{
+    self as proto, Discovery, Problem, Result, Service, ServiceAction, Snapshot, Token, Unit, Version, kubelet_version,
+};
+use serde_json::Value;
+
+use super::{SimulatedCluster, SimulatedMachine, machine::write};
+
+#[async_trait]
+impl Services for SimulatedMachine {
+    async fn state(&self, unit: Unit) -> Result<Service> {
+        let parts = self.parts();
+        let (since, enabled) = (parts.kubelet.map(|(_, since)| since), parts.kubelet_enabled);
+        let running = unit != Unit::Kubelet || since.is_some();
+        let state = if running { "active (running)" } else { "inactive (dead)" }.into();
+        Ok(Service { unit, installed: true, state, running, enabled, pid: running.then_some(1), since, restarts: 0 })
+    }
+
+    async fn act(&self, unit: Unit, action: ServiceAction) -> Result<()> {
+        assert_eq!(unit, Unit::Kubelet, "only the kubelet is simulated");
+        match action {
+            ServiceAction::Start => self.start_kubelet(),
+            ServiceAction::Stop => self.stop_kubelet(),
+            ServiceAction::Restart => {
+                self.stop_kubelet();
+                self.start_kubelet();
+            }
+            ServiceAction::Enable | ServiceAction::Disable => {
+                self.parts().kubelet_enabled = action == ServiceAction::Enable
+            }
+        }
+        Ok(())
+    }
+
+    async fn arguments(&self, _: Unit) -> Result<Vec<Argument>> {
+        Ok(Vec::new())
+    }
+
+    async fn logs(&self, _: Unit, _: u32, _: bool) -> Result<BoxStream<'static, String>> {
+        Ok(futures::stream::empty().boxed())
+    }
+
+    async fn wait_for_jobs(&self, _: Say<'_>) -> Result<()> {
+        Ok(())
+    }
+
+    async fn stop_jobs(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+fn read_patch(dir: &Path) -> Result<Value> {
+    Ok(files::read_json(&dir.join("kubeletconfiguration+merge.json"))?.unwrap_or_default())
+}
+
+#[async_trait]
+impl Kubeadm for SimulatedMachine {
+    async fn version(&self) -> Result<Version> {
+        Version::within(&self.parts().packages[0].version).ok_or_else(|| Problem::failed("no kubeadm"))
+    }
+
+    /// Like 1.29, it leaves pods running and deletes into a mounted volume.
+    async fn reset(&self, _: &str) -> Result<()> {
+        self.stop_kubelet();
+        let mut parts = self.parts();
+        parts.volume_was_deleted |= parts.volume_is_mounted;
+        [self.paths.kubernetes(), self.paths.kubelet_dir()].iter().try_for_each(|dir| files::remove(dir))
+    }
+
+    async fn join(&self, config: &Path, receipt: &Path) -> Result<()> {
+        if self.paths.kubeconfig().exists() || self.paths.cluster_ca().exists() || self.cluster.is_ready(&self.name) {
+            return Err(Problem::failed("kubeadm refuses leftovers, and the name of a Ready node"));
+        }
+        let config: Value = files::read_json(config)?.unwrap_or_default();
+        let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+        let flags = config["nodeRegistration"]["kubeletExtraArgs"].as_array().into_iter().flatten();
+        let flags: Vec<_> = flags.map(|flag| format!("--{}={}", text(&flag["name"]), text(&flag["value"]))).collect();
+        self.write_joined_files(&read_patch(text(&config["patches"]["directory"]).as_ref())?, &flags.join(" "));
+        self.start_kubelet();
+        write(receipt, "");
+        Ok(())
+    }
+
+    async fn upgrade_node(&self, patches: &Path) -> Result<()> {
+        self.write_config(&read_patch(patches)?);
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl Kubelet for SimulatedMachine {
+    async fn check_health(&self) -> Result<()> {
+        self.parts().kubelet.map(drop).ok_or_else(|| Problem::failed("the kubelet is not running"))
+    }
+
+    fn runs_installed_binary(&self, _: u32) -> bool {
+        let parts = self.parts();
+        parts.kubelet.map(|(version, _)| version) == kubelet_version(&parts.packages)
+    }
+
+    async fn objection(&self, _: &Path, _: &[String]) -> Result<Option<String>> {
+        Ok(None)
+    }
+}
+
+#[async_trait]
+impl Runtime for SimulatedMachine {
+    async fn status(&self, socket: &str) -> Result<proto::Runtime> {
+        Ok(proto::Runtime {
+            name: "simulated".into(),
+            version: "1".into(),
+            socket: socket.into(),
+            ready: true,
+            network_ready: true,
+            messages: Vec::new(),
+            sandbox_image: Some("pause".into()),
+        })
+    }
+
+    async fn pods(&self, _: &str) -> Result<Vec<Pod>> {
+        let pod = Pod {
+            id: "1".into(),
+            name: "default/app".into(),
+            is_control_plane: false,
+            running_containers: vec!["1".into()],
+        };
+        Ok(self.parts().pod_runs.then_some(pod).into_iter().collect())
+    }
+
+    async fn remove_pod(&self, _: &str, _: &Pod) -> Result<()> {
+        let mut parts = self.parts();
+        parts.pod_runs = parts.kubelet.is_some();
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl Mounts for SimulatedMachine {
+    fn all(&self) -> Result<Vec<PathBuf>> {
+        Ok(self.parts().volume_is_mounted.then(|| self.volume()).into_iter().collect())
+    }
+
+    async fn unmount(&self, _: &Path) -> Result<()> {
+        let mut parts = self.parts();
+        if parts.pod_runs {
+            return Err(Problem::failed("the volume is busy"));
+        }
+        parts.volume_is_mounted = false;
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl Network for SimulatedMachine {
+    async fn leftovers(&self, _: Configs) -> Result<Vec<String>> {
+        let parts = self.parts();
+        Ok((parts.stale_network || parts.pod_runs).then(|| "rules".into()).into_iter().collect())
+    }
+
+    async fn back_up(&self, _: &Path) -> Result<()> {
+        Ok(())
+    }
+
+    async fn clean(&self, _: Configs) -> Result<()> {
+        self.parts().stale_network = false;
+        Ok(())
+    }
+
+    fn bridge_addresses(&self) -> Result<Vec<IpAddr>> {
+        Ok(Vec::new())
+    }
+
+    async fn answers_echo(&self, _: IpAddr) -> Result<bool> {
+        Ok(true)
+    }
+}
+
+#[async_trait]
+impl ApiServer for SimulatedMachine {
+    async fn prove(&self, _: &Discovery, token: &Token, node: &str) -> Result<Admission> {
+        if !self.cluster.knows_token(token) {
+            return Err(Problem::blocked("the cluster has no such token", "make one"));
+        }
+        Ok(Admission { cluster_version: None, name_is_ready: self.cluster.is_ready(node) })
+    }
+
+    async fn mark_not_ready(&self, node: &str) -> Result<()> {
+        self.cluster.mark_not_ready(node);
+        Ok(())
+    }
+
+    async fn kubelet_config(&self) -> Result<Value> {
+        Ok(SimulatedCluster::kubelet_config())
+    }
+
+    async fn version(&self) -> Result<Option<Version>> {
+        Ok(None)
+    }
+}
+
+#[async_trait]
+impl Etcd for SimulatedMachine {
+    async fn size(&self) -> Result<u64> {
+        Ok(0)
+    }
+
+    async fn snapshot(&self, file: &Path) -> Result<Snapshot> {
+        write(file, "");
+        Ok(Snapshot { path: file.display().to_string(), bytes: 0, sha256: String::new(), revision: 0, keys: 0 })
+    }
+}
