@@ -30,7 +30,7 @@ impl FromStr for Unit {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum ServiceAction {
     Start,
@@ -122,6 +122,13 @@ pub enum Intent {
     UnpinPackages {},
     Reset {},
     CleanNetwork {},
+    /// Puts back the rules and files of a network backup, by default the latest.
+    RestoreNetwork {
+        #[serde(default)]
+        backup: Option<String>,
+    },
+    /// Applies the safe remedy of each finding that has one.
+    Fix {},
     /// Needs the request's token.
     Join {
         discovery: Discovery,
@@ -178,10 +185,13 @@ pub struct OperationRequest {
     /// The digest of a previewed plan: the request is refused if its steps would now differ.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub plan_digest: Option<String>,
+    /// Ids of findings that are not to block a join or an upgrade.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ignore_findings: Vec<String>,
 }
 
 impl From<Intent> for OperationRequest {
     fn from(intent: Intent) -> Self {
-        Self { intent, token: None, claim: None, plan_digest: None }
+        Self { intent, token: None, claim: None, plan_digest: None, ignore_findings: Vec::new() }
     }
 }

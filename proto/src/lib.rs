@@ -1,5 +1,6 @@
 //! Wire types of the nodeagent API. Plans and events are stored too, so their JSON only ever grows.
 
+mod finding;
 mod intent;
 mod join;
 mod operation;
@@ -9,6 +10,7 @@ mod status;
 mod text;
 mod version;
 
+pub use finding::{Diagnosis, DoctorRequest, Finding, IntendedJoin, Severity, id};
 pub use intent::{Claim, Discovery, Intent, OperationRequest, ServiceAction, Strategy, Unit, Upgrade};
 pub use join::{JoinLine, Token};
 pub use operation::{Change, Event, Operation, Progress, State, StepProgress, StepState};

@@ -45,12 +45,15 @@ pub struct Problem {
     /// What to do next.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub remedy: Option<String>,
+    /// The id of the doctor's finding that this is a case of.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub finding: Option<Box<str>>,
 }
 
 impl Problem {
     /// Details often quote a program's output, so every one is redacted here.
     pub fn new(code: Code, detail: impl Display) -> Self {
-        Self { code, detail: redact(&detail.to_string()), state: None, remedy: None }
+        Self { code, detail: redact(&detail.to_string()), state: None, remedy: None, finding: None }
     }
 
     pub fn failed(detail: impl Display) -> Self {
@@ -71,6 +74,10 @@ impl Problem {
 
     pub fn state(self, state: impl Display) -> Self {
         Self { state: Some(state.to_string()), ..self }
+    }
+
+    pub fn finding(self, id: &str) -> Self {
+        Self { finding: Some(id.into()), ..self }
     }
 
     pub fn code(self, code: Code) -> Self {

@@ -79,7 +79,7 @@ pub struct Service {
     pub restarts: u32,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Runtime {
     pub name: String,
     pub version: String,
@@ -89,6 +89,13 @@ pub struct Runtime {
     /// The runtime's reasons for what is not ready.
     pub messages: Vec<String>,
     pub sandbox_image: Option<String>,
+    /// This and the rest are known only of containerd.
+    #[serde(default)]
+    pub cgroup_driver: Option<String>,
+    #[serde(default)]
+    pub cni_plugin_dirs: Vec<String>,
+    #[serde(default)]
+    pub cni_config_dir: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

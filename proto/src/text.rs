@@ -13,8 +13,8 @@ pub(crate) fn pattern(source: &str) -> Regex {
 /// Hides the secret half of bootstrap tokens, and passwords in URLs.
 pub fn redact(text: &str) -> String {
     static TOKEN: LazyLock<Regex> = LazyLock::new(|| pattern(r"\b([a-z0-9]{6})\.[a-z0-9]{16}\b"));
-    static PASSWORD: LazyLock<Regex> = LazyLock::new(|| pattern(r"(://[^/\s:@]*):[^/\s]*@"));
-    PASSWORD.replace_all(&TOKEN.replace_all(text, "$1.[redacted]"), "$1:[redacted]@").into_owned()
+    static PASSWORD: LazyLock<Regex> = LazyLock::new(|| pattern(r"(://(?:[^/\s:@]*:)?)[^/\s]+@"));
+    PASSWORD.replace_all(&TOKEN.replace_all(text, "$1.[redacted]"), "$1[redacted]@").into_owned()
 }
 
 /// Escapes whatever could steer a terminal, keeping line breaks and tabs.

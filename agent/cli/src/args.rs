@@ -8,7 +8,7 @@ use nodeagent_pki::{Role, USER_DAYS};
 use nodeagent_proto::{Unit, VersionRequest, check_node_name};
 
 const EXIT_CODES: &str = "Exit codes: 0 done, 1 failed, 2 usage, 3 refused with nothing changed, \
-                          5 failed and rolled back, 130 interrupted.";
+                          4 findings, 5 failed and rolled back, 130 interrupted.";
 
 #[derive(Parser)]
 #[command(name = "nodeagent", version, about, after_help = EXIT_CODES, max_term_width = 110)]
@@ -133,6 +133,9 @@ pub enum Command {
     /// Show a machine on one screen, or many in a table
     #[command(after_help = "Examples: nodeagent status; nodeagent status w1; nodeagent status --all")]
     Status(Targets),
+    /// Name the cause of a sick node, and fix what is safe to fix
+    #[command(after_help = "Examples: nodeagent doctor w1; nodeagent doctor w1 --fix; nodeagent doctor --all")]
+    Doctor(Doctor),
     /// Print the log of kubelet or containerd
     #[command(after_help = "Example: nodeagent logs kubelet w1 -f")]
     Logs {
@@ -160,7 +163,7 @@ pub enum Command {
         after_help = "Example: kubeadm token create --print-join-command | nodeagent join --agent w3=192.0.2.13 --command - --yes"
     )]
     Join(Join),
-    /// Remove network state
+    /// Remove network state, or put it back
     #[command(subcommand)]
     Network(NetworkCommand),
     /// Take and verify etcd snapshots
@@ -196,6 +199,28 @@ pub enum Command {
     },
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Args)]
+pub struct Doctor {
+    /// Apply the safe remedies, after showing their plan, and check again
+    #[arg(long)]
+    pub fix: bool,
+    /// Write a support archive (.tar.gz), with tokens, keys and passwords removed
+    #[arg(long, value_name = "FILE")]
+    pub bundle: Option<PathBuf>,
+    /// Also check this `kubeadm join` line; - reads it from standard input
+    #[arg(long, value_name = "TEXT|-", allow_hyphen_values = true)]
+    pub join: Option<String>,
+    #[command(flatten)]
+    pub changing: Changing,
+}
+
+#[derive(Args)]
+pub struct Preflight {
+    /// Go on despite this finding of doctor's; may be repeated
+    #[arg(long = "ignore-finding", value_name = "ID", value_delimiter = ',')]
+    pub ignored: Vec<String>,
 }
 
 #[derive(Args)]
@@ -298,9 +323,11 @@ pub struct Join {
     /// [default: the name in the agent's certificate]
     #[arg(long, value_parser = node_name)]
     pub node_name: Option<String>,
-    /// [default: the first runtime found]
+    /// [default: the one runtime that listens]
     #[arg(long)]
     pub cri_socket: Option<String>,
+    #[command(flatten)]
+    pub preflight: Preflight,
     #[command(flatten)]
     pub changing: Changing,
 }
@@ -309,6 +336,14 @@ pub struct Join {
 pub enum NetworkCommand {
     /// Remove the chains, links and files that Kubernetes and its CNI own, and nothing else
     Clean(Changing),
+    /// Put back the rules and files that a cleanup removed
+    Restore {
+        /// [default: the latest]
+        #[arg(long, value_name = "NAME")]
+        backup: Option<String>,
+        #[command(flatten)]
+        changing: Changing,
+    },
 }
 
 #[derive(Subcommand)]
@@ -443,6 +478,8 @@ pub struct Upgrade {
     /// Go through with it even if the node is Ready at that version
     #[arg(long)]
     pub again: bool,
+    #[command(flatten)]
+    pub preflight: Preflight,
     #[command(flatten)]
     pub care: CareFlags,
 }

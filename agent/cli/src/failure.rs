@@ -7,6 +7,8 @@ pub enum Exit {
     Failed = 1,
     Usage = 2,
     Refused = 3,
+    /// A result, not an error.
+    Findings = 4,
     RolledBack = 5,
     Interrupted = 130,
 }

@@ -12,6 +12,7 @@ use nodeagent_proto::{Code, LOCAL_SOCKET, Problem, Result};
 
 use crate::args::{Global, Nodes, Targets};
 
+#[derive(Clone)]
 pub struct Target {
     pub name: String,
     pub is_local: bool,

@@ -12,7 +12,7 @@ use serde_json::{Map, Value, json};
 
 use crate::{
     args::{Consent, Format},
-    failure::{Failure, Outcome},
+    failure::{Exit, Failure, Outcome},
 };
 
 pub struct Ui {
@@ -31,12 +31,17 @@ pub fn hanging(text: &str, width: usize) -> String {
     text.replace('\n', &format!("\n{}", " ".repeat(width)))
 }
 
+/// With the id of its finding, if it has one.
+pub fn tagged(problem: &Problem) -> String {
+    problem.finding.as_ref().map_or(problem.to_string(), |id| format!("{problem} [{id}]"))
+}
+
 pub fn report(node: Option<&str>, problem: &Problem) {
     let subject = node.map(|node| format!("{node}: ")).unwrap_or_default();
     to_stderr(&format!(
         "{} {}",
         style("error:").red().bold().for_stderr(),
-        hanging(&printable(&format!("{subject}{problem}")), 7)
+        hanging(&printable(&format!("{subject}{}", tagged(problem))), 7)
     ));
     for (label, text) in [("state:", &problem.state), (" next:", &problem.remedy)] {
         if let Some(text) = text {
@@ -101,7 +106,9 @@ impl Ui {
     }
 
     pub fn finish(self, outcome: Outcome) -> ExitCode {
-        if let Err(failure) = &outcome {
+        if let Err(failure) = &outcome
+            && failure.exit != Exit::Findings
+        {
             report(failure.node.as_deref(), &failure.problem);
             let mut error = json!(failure.problem);
             error["node"] = json!(failure.node);

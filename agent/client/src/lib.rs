@@ -3,12 +3,15 @@
 mod follow;
 mod transport;
 
-use std::{net::IpAddr, path::Path, time::Duration};
+use std::{collections::BTreeMap, net::IpAddr, path::Path, time::Duration};
 
 pub use follow::outcome;
 use futures::{Stream, TryStreamExt};
 use nodeagent_pki::Identity;
-use nodeagent_proto::{Claim, Operation, OperationRequest, Plan, Probe, ProbeResult, Result, Snapshot, Status, Unit};
+use nodeagent_proto::{
+    Claim, Diagnosis, DoctorRequest, Operation, OperationRequest, Plan, Probe, ProbeResult, Result, Snapshot, Status,
+    Unit,
+};
 use reqwest::Method;
 pub use transport::Address;
 use transport::Transport;
@@ -33,6 +36,15 @@ impl Client {
 
     pub async fn status(&self) -> Result<Status> {
         self.0.json(self.0.request(Method::GET, &["status"]).timeout(QUICK)).await
+    }
+
+    pub async fn doctor(&self, request: &DoctorRequest) -> Result<Diagnosis> {
+        self.0.json(self.0.request(Method::POST, &["doctor"]).json(request).timeout(QUICK)).await
+    }
+
+    /// Logs and settings by file name, with their secrets removed.
+    pub async fn bundle(&self) -> Result<BTreeMap<String, String>> {
+        self.0.json(self.0.request(Method::GET, &["bundle"]).timeout(SLOW)).await
     }
 
     /// The ids of the containers that the runtime says are running.

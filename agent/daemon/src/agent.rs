@@ -158,9 +158,13 @@ impl Agent {
         self.store()?.unfinished()?.map(|entry| self.describe(entry)).transpose()
     }
 
+    pub(crate) fn name(&self) -> Option<&str> {
+        self.identity.as_ref().map(|identity| &*identity.principal.name)
+    }
+
     /// How a command names this machine.
     fn target(&self) -> &str {
-        self.identity.as_ref().map_or("--local", |identity| &identity.principal.name)
+        self.name().unwrap_or("--local")
     }
 
     pub async fn plan(&self, request: &OperationRequest) -> Result<Plan> {
@@ -175,8 +179,13 @@ impl Agent {
                     .remedy(format!("follow it with `nodeagent operations watch {id} {target}`")),
             });
         }
-        let name = self.identity.as_ref().map(|identity| &*identity.principal.name);
-        plans::make(&plans::Planner { host: &self.host, state: &self.state, agent_name: name }, request).await
+        let planner = plans::Planner {
+            host: &self.host,
+            state: &self.state,
+            agent_name: self.name(),
+            ignored_findings: &request.ignore_findings,
+        };
+        plans::make(&planner, request).await
     }
 
     pub(crate) async fn submit(

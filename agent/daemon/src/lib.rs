@@ -3,6 +3,7 @@
 mod agent;
 mod api;
 mod config;
+mod doctor;
 mod install;
 mod plans;
 mod recovery;
@@ -12,6 +13,7 @@ mod steps;
 
 pub use agent::Agent;
 pub use api::{Access, Caller, router, routes};
+pub use doctor::{bundle, diagnose, scrub};
 pub use install::Installation;
 pub use nodeagent_host::{Host, etcd::verify as verify_snapshot};
 pub use server::{listen_locally, listen_with_tls, serve};

@@ -90,8 +90,9 @@ pub trait PlanBuilder {
 
 impl PlanBuilder for Plan {
     fn then<A: Action>(&mut self, action: A) -> &mut Self {
-        debug_assert!(self.step(A::NAME).is_none(), "{} is in the plan twice", A::NAME);
-        self.steps.push(describe(&action, A::NAME.to_owned(), None));
+        let earlier = self.steps.iter().filter(|step| step.action.get(A::NAME).is_some()).count();
+        let id = if earlier == 0 { A::NAME.to_owned() } else { format!("{}:{}", A::NAME, earlier + 1) };
+        self.steps.push(describe(&action, id, None));
         self
     }
 

@@ -4,6 +4,7 @@
 mod agents;
 mod cluster;
 mod cordon;
+pub mod doctor;
 pub mod drain;
 mod lease;
 pub mod nodes;

@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use base64::{Engine, prelude::BASE64_STANDARD};
+use jiff::Timestamp;
 use nodeagent_pki::{CertificateFacts, read_certificates};
-use nodeagent_proto::{Code, Context, Discovery, Problem, Result, Token, Version, causes};
+use nodeagent_proto::{Code, Context, Discovery, Problem, Result, Token, Version, causes, id};
 use reqwest::{Certificate, Client, ClientBuilder, RequestBuilder, StatusCode};
 use serde_json::{Value, json};
 
@@ -20,6 +21,39 @@ pub struct Admission {
     pub name_is_ready: bool,
 }
 
+/// A pod that the cluster has put on this node.
+#[derive(Clone, Debug, Default)]
+pub struct BoundPod {
+    /// `NAMESPACE/NAME`.
+    pub name: String,
+    pub daemonset: Option<String>,
+    pub uses_host_network: bool,
+    /// It is a CNI's: it mounts the directory of CNI configuration.
+    pub writes_cni_config: bool,
+    /// By the cluster's last word, which may be stale.
+    pub is_running: bool,
+}
+
+impl BoundPod {
+    fn of(pod: &Value) -> Self {
+        let (metadata, spec, text) =
+            (&pod["metadata"], &pod["spec"], |value: &Value| value.as_str().unwrap_or_default().to_owned());
+        let owner =
+            metadata["ownerReferences"].as_array().into_iter().flatten().find(|owner| owner["kind"] == "DaemonSet");
+        let mut host_paths =
+            spec["volumes"].as_array().into_iter().flatten().map(|volume| text(&volume["hostPath"]["path"]));
+        let uses_host_network = spec["hostNetwork"] == true;
+        Self {
+            name: format!("{}/{}", text(&metadata["namespace"]), text(&metadata["name"])),
+            daemonset: owner.map(|owner| text(&owner["name"])),
+            writes_cni_config: uses_host_network
+                && host_paths.any(|path| path.contains("cni/net.d") || path.trim_end_matches('/') == "/etc/cni"),
+            uses_host_network,
+            is_running: pod["status"]["phase"] == "Running" && metadata["deletionTimestamp"].is_null(),
+        }
+    }
+}
+
 #[async_trait]
 pub trait ApiServer: Send + Sync {
     /// Checks all that a join depends on: the endpoint, the CA's pin, the token's signature and its login.
@@ -28,6 +62,11 @@ pub trait ApiServer: Send + Sync {
     async fn mark_not_ready(&self, node: &str) -> Result<()>;
     async fn kubelet_config(&self) -> Result<Value>;
     async fn version(&self) -> Result<Option<Version>>;
+    /// The time at `server`, a URL. Nothing is verified, since a wrong clock fails every certificate.
+    async fn clock(&self, server: &str) -> Result<Option<Timestamp>>;
+    /// Null if the cluster has no such Node.
+    async fn node(&self, name: &str) -> Result<Value>;
+    async fn pods(&self, node: &str) -> Result<Vec<BoundPod>>;
 }
 
 pub struct Https(pub Paths);
@@ -37,12 +76,18 @@ fn builder(ca: &[u8]) -> Result<ClientBuilder> {
     Ok(Client::builder().no_proxy().timeout(Duration::from_secs(10)).tls_certs_only(roots))
 }
 
+fn stranger() -> Result<Client> {
+    builder(b"")?.tls_danger_accept_invalid_certs(true).build().context("configuring TLS")
+}
+
+fn unreachable(why: String) -> Problem {
+    Problem::new(Code::Unreachable, format!("this node cannot reach the apiserver: {why}"))
+        .remedy("check the endpoint, and the network between the node and it")
+        .finding(id::APISERVER_UNREACHABLE)
+}
+
 /// The reply's JSON; null for 404.
 async fn send(request: RequestBuilder) -> Result<Value> {
-    let unreachable = |why: String| {
-        Problem::new(Code::Unreachable, format!("this node cannot reach the apiserver: {why}"))
-            .remedy("check the endpoint, and the network between the node and it")
-    };
     let reply = request.send().await.map_err(|error| unreachable(causes(&error)))?;
     match reply.status() {
         StatusCode::NOT_FOUND => Ok(Value::Null),
@@ -77,13 +122,13 @@ impl ApiServer for Https {
     async fn prove(&self, discovery: &Discovery, token: &Token, node: &str) -> Result<Admission> {
         let server = format!("https://{}", discovery.endpoint);
         // As in kubeadm, the first request is anonymous and unverified; the token is sent only once the pin matches.
-        let stranger = builder(b"")?.tls_danger_accept_invalid_certs(true).build().context("configuring TLS")?;
         let info =
-            send(stranger.get(format!("{server}/api/v1/namespaces/kube-public/configmaps/cluster-info"))).await?;
+            send(stranger()?.get(format!("{server}/api/v1/namespaces/kube-public/configmaps/cluster-info"))).await?;
         let kubeconfig = embedded_yaml(&info, "kubeconfig");
         let ca = kubeconfig["clusters"][0]["cluster"]["certificate-authority-data"].as_str().unwrap_or_default();
         let no_cluster = |_| {
             Problem::blocked(format!("{} publishes no kubeadm cluster-info", discovery.endpoint), "check the endpoint")
+                .finding(id::APISERVER_UNREACHABLE)
         };
         let offered = read_certificates(&BASE64_STANDARD.decode(ca).unwrap_or_default()).map_err(no_cluster)?;
         let is_pinned =
@@ -92,18 +137,23 @@ impl ApiServer for Https {
         let pinned = pinned.collect::<Result<Vec<_>, _>>().context("reading the cluster's CA")?;
         if pinned.is_empty() {
             let detail = format!("the CA of the cluster at {} does not match the given hash", discovery.endpoint);
-            return Err(Problem::blocked(detail, "take a fresh join line from the cluster that you mean"));
+            return Err(Problem::blocked(detail, "take a fresh join line from the cluster that you mean")
+                .finding(id::CA_HASH_MISMATCH));
         }
         if info["data"][format!("jws-kubeconfig-{}", token.id())].is_null() {
             return Err(Problem::blocked(
                 format!("token {} has expired, or the cluster never had it", token.id()),
                 FRESH_TOKEN,
-            ));
+            )
+            .finding(id::TOKEN_INVALID));
         }
         let client = builder(b"")?.tls_certs_only(pinned).build().context("configuring TLS")?;
         let namesake = send(client.get(format!("{server}/api/v1/nodes/{node}")).bearer_auth(token.expose())).await;
         let namesake = namesake.map_err(|problem| match problem.code {
-            Code::Blocked => problem.during(format!("token {} is not accepted", token.id())).remedy(FRESH_TOKEN),
+            Code::Blocked => problem
+                .during(format!("token {} is not accepted", token.id()))
+                .remedy(FRESH_TOKEN)
+                .finding(id::TOKEN_INVALID),
             _ => problem,
         })?;
         let mut conditions = namesake["status"]["conditions"].as_array().into_iter().flatten();
@@ -133,5 +183,26 @@ impl ApiServer for Https {
     async fn version(&self) -> Result<Option<Version>> {
         let (client, server) = self.as_kubelet()?;
         version(&client, &server).await
+    }
+
+    async fn clock(&self, server: &str) -> Result<Option<Timestamp>> {
+        let reply =
+            stranger()?.get(format!("{server}/version")).send().await.map_err(|error| unreachable(causes(&error)))?;
+        let date = reply.headers().get("date").and_then(|date| httpdate::parse_http_date(date.to_str().ok()?).ok());
+        Ok(date.and_then(|date| date.try_into().ok()))
+    }
+
+    async fn node(&self, name: &str) -> Result<Value> {
+        let (client, server) = self.as_kubelet()?;
+        send(client.get(format!("{server}/api/v1/nodes/{name}"))).await
+    }
+
+    async fn pods(&self, node: &str) -> Result<Vec<BoundPod>> {
+        let (client, server) = self.as_kubelet()?;
+        // Version 0 is answered from the apiserver's cache, where the selector has an index.
+        let list =
+            send(client.get(format!("{server}/api/v1/pods?resourceVersion=0&fieldSelector=spec.nodeName%3D{node}")))
+                .await?;
+        Ok(list["items"].as_array().into_iter().flatten().map(BoundPod::of).collect())
     }
 }

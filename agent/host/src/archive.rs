@@ -42,7 +42,7 @@ fn entries(paths: &Paths, mounts: &[PathBuf]) -> Result<Vec<PathBuf>> {
 }
 
 /// Copies one file, link or empty directory with its owner and mode, replacing what is there in one step.
-pub(crate) fn copy_entry(from: &Path, to: &Path) -> Result<()> {
+pub fn copy_entry(from: &Path, to: &Path) -> Result<()> {
     let dir = to.parent().unwrap_or(to);
     files::make_dir(dir, 0o755)?;
     let draft = dir.join(".nodeagent-draft");

@@ -5,6 +5,7 @@
 
 pub mod apiserver;
 pub mod archive;
+pub mod boot;
 mod command;
 pub mod etcd;
 pub mod files;
@@ -15,6 +16,7 @@ pub mod mounts;
 pub mod network;
 pub mod packages;
 mod paths;
+pub mod processes;
 pub mod runtime;
 pub mod services;
 mod status;
@@ -61,4 +63,10 @@ impl Host {
 
 fn pattern(source: &str) -> regex::Regex {
     regex::Regex::new(source).expect("patterns are constants")
+}
+
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
+    proptest::test_runner::Config { rng_seed, failure_persistence: None, ..Default::default() }
 }

@@ -2,6 +2,7 @@
 
 use std::{
     fs,
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
@@ -34,6 +35,7 @@ locations! {
     kubelet_instance_config = "var/lib/kubelet/instance-config.yaml",
     kubelet_flags = "var/lib/kubelet/kubeadm-flags.env",
     kubelet_defaults = "etc/default/kubelet",
+    containerd_config = "etc/containerd/config.toml",
     cni_configs = "etc/cni/net.d",
     cni_state = "var/lib/cni",
 }
@@ -49,6 +51,16 @@ impl Paths {
 
     pub fn join(&self, path: impl AsRef<Path>) -> PathBuf {
         self.root.join(path.as_ref().strip_prefix("/").unwrap_or(path.as_ref()))
+    }
+
+    /// A path beneath the root, as the machine itself knows it.
+    pub fn show(&self, path: &Path) -> String {
+        Path::new("/").join(path.strip_prefix(&self.root).unwrap_or(path)).display().to_string()
+    }
+
+    /// Whether this process owns the root, and so can read all of it.
+    pub fn is_ours(&self) -> bool {
+        fs::metadata(&self.root).is_ok_and(|root| root.uid() == nix::unistd::geteuid().as_raw())
     }
 
     /// Like `join`, but a link to an absolute path stays beneath the root.

@@ -121,6 +121,9 @@ pub async fn run_on(
         ui.print(&backups.fold(format!("Done on {}: {}", target.name, ended.plan.title), |text, dir| {
             format!("{text}\n  backup: {dir}")
         }));
+        if let Some(rest) = ended.plan.facts.get("reboot_removes") {
+            ui.print(&format!("  Reboot {} to remove the rest: {rest}", target.name));
+        }
         done.push(ended);
     }
     Ok(done)
@@ -131,14 +134,18 @@ pub async fn run(request: OperationRequest, changing: &Changing, global: &Global
     run_on(&targets, request, changing.consent, ui).await.map(drop)
 }
 
+pub fn read_join_line(text: &str) -> Result<JoinLine> {
+    if text != "-" {
+        return text.parse();
+    }
+    let mut pasted = Vec::new();
+    std::io::stdin().take(1 << 20).read_to_end(&mut pasted).context("reading the join line")?;
+    without_bom(&pasted).parse()
+}
+
 fn join_line(args: &Join) -> Result<JoinLine> {
     match (args.command.as_deref(), &args.endpoint) {
-        (Some("-"), _) => {
-            let mut pasted = Vec::new();
-            std::io::stdin().take(1 << 20).read_to_end(&mut pasted).context("reading the join line")?;
-            without_bom(&pasted).parse()
-        }
-        (Some(text), _) => text.parse(),
+        (Some(text), _) => read_join_line(text),
         (None, endpoint) => JoinLine::from_fields(
             endpoint.as_deref().unwrap_or_default(),
             args.token.as_deref().unwrap_or_default(),
@@ -157,6 +164,7 @@ pub async fn join(args: &Join, global: &Global, ui: &Ui) -> Outcome {
     }
     let request = OperationRequest {
         token: Some(line.token),
+        ignore_findings: args.preflight.ignored.clone(),
         ..Intent::Join { discovery: line.discovery, node_name, cri_socket }.into()
     };
     run_on(&targets, request, args.changing.consent, ui).await.map(drop)

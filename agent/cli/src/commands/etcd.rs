@@ -20,8 +20,8 @@ fn file_name(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
-/// Made before the snapshot is, so that a bad path is found first. Only its owner can read it.
-fn draft_for(out: &Path) -> Result<NamedTempFile> {
+/// Made before the work is done, so that a bad path is found first. Only its owner can read it.
+pub fn draft_for(out: &Path) -> Result<NamedTempFile> {
     if out.symlink_metadata().is_ok() {
         return Err(Problem::blocked(format!("{} already exists", out.display()), "name a new file"));
     }

@@ -14,7 +14,7 @@ use crate::{
     ui::{self, Ui},
 };
 
-const AT_ONCE: usize = 64;
+pub const AT_ONCE: usize = 64;
 
 /// Asks every target at once, lets `show` present the answers, and then reports the targets that gave none.
 pub async fn ask_all<T: serde::Serialize>(
@@ -47,7 +47,7 @@ pub async fn ask_all<T: serde::Serialize>(
 }
 
 /// With no daemon on this machine, the command looks for itself.
-async fn status_of(target: &Target) -> Result<Status> {
+pub async fn status_of(target: &Target) -> Result<Status> {
     match target.client.clone()?.status().await {
         Err(problem) if target.is_local && problem.code == Code::Unreachable => {
             let mut status = Host::this_machine().status().await;

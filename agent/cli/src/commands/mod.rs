@@ -1,7 +1,9 @@
 //! One function for each command.
 
+mod bundle;
 mod change;
 mod cluster;
+mod doctor;
 mod etcd;
 mod look;
 mod operations;
@@ -27,6 +29,7 @@ pub async fn run(command: Command, global: &Global, ui: &Ui) -> Outcome {
         Command::Serve => nodeagent_daemon::serve().await.map_err(Failure::failed),
         Command::Completions { shell } => setup::completions(shell, ui),
         Command::Status(targets) => look::status(&targets, global, ui).await,
+        Command::Doctor(args) => doctor::run(&args, global, ui).await,
         Command::Logs { unit, follow, lines, targets } => look::logs(unit, lines, follow, &targets, global, ui).await,
         Command::Service(ServiceCommand::Status { unit, targets }) => look::service(unit, &targets, global, ui).await,
         Command::Service(ServiceCommand::Start(args)) => service(ServiceAction::Start, args).await,
@@ -42,6 +45,9 @@ pub async fn run(command: Command, global: &Global, ui: &Ui) -> Outcome {
         Command::Reset(changing) => change(Intent::Reset {}, changing).await,
         Command::Join(join) => change::join(&join, global, ui).await,
         Command::Network(NetworkCommand::Clean(changing)) => change(Intent::CleanNetwork {}, changing).await,
+        Command::Network(NetworkCommand::Restore { backup, changing }) => {
+            change(Intent::RestoreNetwork { backup }, changing).await
+        }
         Command::Etcd(EtcdCommand::Snapshot { out, changing }) => {
             etcd::snapshot(out.as_deref(), &changing, global, ui).await
         }

@@ -116,6 +116,7 @@ pub async fn upgrade(args: &Upgrade, global: &Global, ui: &Ui) -> Outcome {
         no_rollback: args.no_rollback,
         cluster_kubelet_config: args.cluster_kubelet_config,
         again: args.again,
+        ignore_findings: args.preflight.ignored.clone(),
     };
     preview_and_run(&args.changing, global, ui, async |cluster, agents, node| {
         plan_upgrade(cluster, agents, node, &options).await

@@ -1,5 +1,6 @@
 //! Values as text for people.
 
+pub mod doctor;
 mod live;
 pub mod plan;
 pub mod status;

@@ -4,7 +4,7 @@ use nodeagent_fleet::{nodes::Summary, upgrade::Report};
 use nodeagent_proto::{Operation, Plan, Progress, Snapshot, Step, StepState};
 
 use super::{bytes, since, table};
-use crate::ui::hanging;
+use crate::ui::{hanging, tagged};
 
 /// With `progress`, the steps that an earlier run finished are marked.
 pub fn plan(node: Option<&str>, plan: &Plan, progress: &Progress) -> String {
@@ -20,8 +20,8 @@ pub fn plan(node: Option<&str>, plan: &Plan, progress: &Progress) -> String {
         lines.push("      If a step fails, the node is put back as it was.".into());
     }
     let blockers = plan.blockers.iter().map(|blocker| match &blocker.remedy {
-        Some(remedy) => format!("{blocker}\n({remedy})"),
-        None => blocker.to_string(),
+        Some(remedy) => format!("{}\n({remedy})", tagged(blocker)),
+        None => tagged(blocker),
     });
     for (label, items) in
         [("note", plan.notes.clone()), ("warning", plan.warnings.clone()), ("blocker", blockers.collect())]

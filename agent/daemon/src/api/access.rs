@@ -26,7 +26,11 @@ impl Access {
             | Intent::UpgradeInPlace { .. }
             | Intent::Rejoin { .. }
             | Intent::Rollback { .. } => Self::Operator,
-            Intent::Reset {} | Intent::CleanNetwork {} | Intent::Join { .. } => Self::Admin,
+            Intent::Reset {}
+            | Intent::CleanNetwork {}
+            | Intent::RestoreNetwork { .. }
+            | Intent::Fix {}
+            | Intent::Join { .. } => Self::Admin,
         }
     }
 }

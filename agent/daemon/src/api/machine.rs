@@ -1,9 +1,9 @@
 //! Routes that look at the machine.
 
-use std::{convert::Infallible, path::PathBuf, sync::Arc};
+use std::{collections::BTreeMap, convert::Infallible, path::PathBuf, sync::Arc};
 
 use axum::{
-    Json,
+    Extension, Json,
     body::Body,
     extract::{Path, Query, State},
     http::header::CONTENT_TYPE,
@@ -11,14 +11,41 @@ use axum::{
 };
 use futures::StreamExt;
 use nodeagent_host::{etcd, files, kubelet};
-use nodeagent_proto::{Code, Context, Probe, ProbeResult, Problem, Result, Snapshot, Status, Unit};
+use nodeagent_proto::{
+    Code, Context, Diagnosis, DoctorRequest, Probe, ProbeResult, Problem, Result, Snapshot, Status, Unavailable, Unit,
+    check_node_name,
+};
 use serde::Deserialize;
 
-use super::Reply;
+use super::{Access, Caller, Reply};
 use crate::Agent;
 
 pub async fn status(State(agent): State<Arc<Agent>>) -> Json<Status> {
     Json(agent.status().await)
+}
+
+pub async fn doctor(
+    State(agent): State<Arc<Agent>>,
+    Extension(caller): Extension<Caller>,
+    Json(mut request): Json<DoctorRequest>,
+) -> Reply<Json<Diagnosis>> {
+    if let Some(join) = &mut request.join {
+        // The node calls whatever endpoint is named, as it would for the join itself.
+        caller.require(Access::Admin)?;
+        join.discovery.check()?;
+        join.node_name.as_deref().map_or(Ok(()), check_node_name)?;
+        join.cri_socket = join.cri_socket.as_deref().map(crate::plans::socket_url).transpose()?;
+    }
+    let mut diagnosis = crate::diagnose(&agent.host, &request, agent.name()).await;
+    if agent.is_running() {
+        let reason = "one is running, and findings may be its doing".into();
+        diagnosis.unchecked.push(Unavailable { part: "the operation".into(), reason });
+    }
+    Ok(Json(diagnosis))
+}
+
+pub async fn bundle(State(agent): State<Arc<Agent>>) -> Json<BTreeMap<String, String>> {
+    Json(crate::bundle(&agent.host).await)
 }
 
 /// The runtime's own word on what runs: a pod's status in the cluster can be stale.

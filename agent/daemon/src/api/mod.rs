@@ -31,6 +31,8 @@ pub fn routes() -> Vec<Route> {
     let route = |method, path, access, handler| Route { method, path, access, handler };
     vec![
         route("GET", "/v1/status", Status, get(machine::status)),
+        route("POST", "/v1/doctor", Viewer, post(machine::doctor)),
+        route("GET", "/v1/bundle", Operator, get(machine::bundle)),
         route("GET", "/v1/containers", Viewer, get(machine::running_containers)),
         route("GET", "/v1/logs/{unit}", Operator, get(machine::logs)),
         route("POST", "/v1/probes", Operator, post(machine::probe)),

@@ -1,17 +1,17 @@
-//! Leaving a cluster, joining one, and cleaning the network in between.
+//! Leaving a cluster, and joining one.
 
 use nodeagent_engine::{Action, PlanBuilder};
 use nodeagent_host::{files, kubelet, network::Configs};
 use nodeagent_proto::{
-    Discovery, Plan, Problem, Result, ServiceAction, Token, Unit, Version, check_node_name, kubelet_version,
+    Discovery, DoctorRequest, IntendedJoin, Plan, Problem, Result, Token, Unit, Version, check_node_name, id,
 };
 
 use super::Planner;
+use crate::doctor::{Evidence, Purpose, preflight};
 use crate::steps::{
     join::{AbandonJoin, Join},
     network::CleanNetwork,
-    reset::{BackUp, CheckClean, Reset, check_foreign_mounts, join_leftovers},
-    service::ControlService,
+    reset::{BackUp, CheckClean, Reset, check_foreign_mounts},
     settings::KeepSettings,
 };
 
@@ -23,7 +23,7 @@ pub fn check_skew(kubelet: Version, cluster: Version) -> Result<()> {
     Err(Problem::blocked(detail, "upgrade the control plane first"))
 }
 
-fn socket_url(given: &str) -> Result<String> {
+pub fn socket_url(given: &str) -> Result<String> {
     let path = given.trim().trim_start_matches("unix://");
     if path.starts_with('/') && !path.contains(char::is_whitespace) {
         return Ok(format!("unix://{path}"));
@@ -43,7 +43,7 @@ impl Planner<'_> {
         Ok(())
     }
 
-    async fn warn_of_running_pods(&self, plan: &mut Plan, socket: &str, fate: &str) {
+    pub(super) async fn warn_of_running_pods(&self, plan: &mut Plan, socket: &str, fate: &str) {
         let pods = self.host.runtime.pods(socket).await.unwrap_or_default().into_iter();
         let names: Vec<_> = pods
             .filter(|pod| !pod.is_control_plane && !pod.running_containers.is_empty())
@@ -53,12 +53,6 @@ impl Planner<'_> {
             plan.warnings
                 .push(format!("These pods {fate}, with no regard for disruption budgets: {}", names.join(", ")));
         }
-    }
-
-    async fn list_leftovers(&self, plan: &mut Plan, configs: Configs) -> bool {
-        let leftovers = plan.require(self.host.network.leftovers(configs).await).unwrap_or_default();
-        plan.notes.extend(leftovers.iter().map(|leftover| format!("Removes {leftover}")));
-        !leftovers.is_empty()
     }
 
     pub(super) async fn reset(&self) -> Result<Plan> {
@@ -97,28 +91,6 @@ impl Planner<'_> {
         Ok(plan)
     }
 
-    pub(super) async fn clean_network(&self) -> Result<Plan> {
-        let (host, mut plan) = (self.host, Plan::new("clean the network"));
-        let (is_joined, socket) = (host.paths.kubeconfig().exists(), kubelet::cri_socket(&host.paths));
-        let configs = if is_joined { Configs::Rewritten } else { Configs::All };
-        let has_leftovers = self.list_leftovers(&mut plan, configs).await;
-        let kubelet = host.services.state(Unit::Kubelet).await?;
-        let serves = is_joined && (kubelet.running || kubelet.enabled);
-        if has_leftovers {
-            let has_runtime = is_joined || host.paths.join(socket.trim_start_matches("unix://")).exists();
-            if has_runtime && plan.require(host.runtime.check_ready(&socket).await).is_some() {
-                self.warn_of_running_pods(&mut plan, &socket, if is_joined { "restart" } else { "are stopped" }).await;
-            }
-            plan.then(CleanNetwork { configs, cri_socket: has_runtime.then_some(socket), restart_if_failed: serves });
-        } else {
-            plan.notes.push("Kubernetes and its CNI have left nothing here".into());
-        }
-        if serves && (has_leftovers || !kubelet.running) {
-            plan.then(ControlService { action: ServiceAction::Start, unit: Unit::Kubelet });
-        }
-        Ok(plan)
-    }
-
     pub(super) async fn join(
         &self,
         discovery: &Discovery,
@@ -141,47 +113,35 @@ impl Planner<'_> {
             plan.notes.push(format!("Nothing to do: {already}"));
             return Ok(plan);
         }
-        let hostname = nix::unistd::gethostname().unwrap_or_default().to_string_lossy().to_lowercase();
-        let node_name = name.or(self.agent_name).unwrap_or(&hostname).to_owned();
+        name.map_or(Ok(()), check_node_name)?;
+        let join = IntendedJoin {
+            discovery: discovery.clone(),
+            token: token.clone(),
+            node_name: name.map(Into::into),
+            cri_socket: socket.map(socket_url).transpose()?,
+        };
+        let evidence =
+            Evidence::gather(host, &DoctorRequest { join: Some(join), ..DoctorRequest::default() }, self.agent_name)
+                .await;
+        preflight(&mut plan, &evidence, Purpose::Join, self.ignored_findings);
+        let Evidence { node_name, socket: cri_socket, .. } = evidence;
         check_node_name(&node_name)?;
         if let Some(agent) = self.agent_name.filter(|agent| *agent != node_name) {
             plan.warnings
                 .push(format!("The agent's certificate names {agent}, so it cannot be reached as {node_name}"));
         }
-        let cri_socket = socket.map_or_else(|| Ok(kubelet::cri_socket(&host.paths)), socket_url)?;
-        plan.require(host.runtime.check_ready(&cri_socket).await);
+        if host.paths.kubeconfig().exists() {
+            plan.blockers.push(
+                Problem::blocked("this machine has a kubelet.conf that cannot be used", "run `nodeagent reset` first")
+                    .finding(id::JOIN_LEFTOVERS),
+            );
+        }
         plan.require(
             host.kubeadm
                 .version()
                 .await
                 .map_err(|problem| problem.remedy("install it with `nodeagent packages pin VERSION`")),
         );
-        let leftovers = join_leftovers(&host.paths);
-        if !leftovers.is_empty() {
-            plan.blockers.push(Problem::blocked(
-                format!("an earlier join left {}", leftovers.join(", ")),
-                "run `nodeagent reset` first",
-            ));
-        } else if let Some(address) = host.network.bridge_addresses()?.first() {
-            let detail = format!(
-                "cni0 still has {address} from an earlier cluster, so the node would be Ready with a dead pod network"
-            );
-            plan.blockers.push(Problem::blocked(detail, "run `nodeagent network clean` first"));
-        }
-        if let Some(admission) = plan.require(host.apiserver.prove(discovery, token, &node_name).await) {
-            if admission.name_is_ready {
-                let detail = format!("the cluster already has a Ready node named {node_name}");
-                plan.blockers.push(Problem::blocked(
-                    detail,
-                    "give another --node-name; if it is this machine, wait a minute or delete that Node",
-                ));
-            }
-            if let (Some(kubelet), Some(cluster)) =
-                (kubelet_version(&host.packages.installed().await.unwrap_or_default()), admission.cluster_version)
-            {
-                plan.require(check_skew(kubelet, cluster));
-            }
-        }
         let discovery = discovery.clone();
         plan.then(KeepSettings { restore_point: None })
             .then(Join {

@@ -1,10 +1,13 @@
 //! From intent to plan. Planning looks at the machine and changes nothing; what is known to fail becomes a blocker.
 
+mod fix;
 mod membership;
+mod network;
 mod packages;
 mod rollback;
 mod upgrade;
 
+pub use membership::socket_url;
 use nodeagent_engine::PlanBuilder;
 use nodeagent_host::{Host, files, kubelet};
 use nodeagent_proto::{Intent, OperationRequest, Plan, Problem, Result, ServiceAction, Token, Unit};
@@ -19,6 +22,7 @@ pub struct Planner<'a> {
     pub state: &'a StateDir,
     /// The name in the agent's certificate.
     pub agent_name: Option<&'a str>,
+    pub ignored_findings: &'a [String],
 }
 
 fn token(request: &OperationRequest) -> Result<&Token> {
@@ -36,6 +40,8 @@ pub async fn make(planner: &Planner<'_>, request: &OperationRequest) -> Result<P
         Intent::UnpinPackages {} => planner.unpin().await,
         Intent::Reset {} => planner.reset().await,
         Intent::CleanNetwork {} => planner.clean_network().await,
+        Intent::RestoreNetwork { backup } => planner.restore_network(backup.as_deref()),
+        Intent::Fix {} => Ok(planner.fix().await),
         Intent::Join { discovery, node_name, cri_socket } => {
             planner.join(discovery, token(request)?, node_name.as_deref(), cri_socket.as_deref()).await
         }

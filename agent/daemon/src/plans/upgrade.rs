@@ -3,12 +3,15 @@
 use ipnet::IpNet;
 use nodeagent_engine::PlanBuilder;
 use nodeagent_host::{Paths, files, kubelet, network::Configs};
-use nodeagent_proto::{Discovery, Membership, Plan, Problem, Result, ServiceAction, Strategy, Unit, Upgrade, Version};
+use nodeagent_proto::{
+    Discovery, DoctorRequest, Membership, Plan, Problem, Result, ServiceAction, Strategy, Unit, Upgrade, Version,
+};
 
 use super::{
     Planner,
     packages::{switch_repository, undo_changes},
 };
+use crate::doctor::{Evidence, Purpose, preflight};
 use crate::steps::{
     join::{Join, ProveToken},
     network::CleanNetwork,
@@ -88,7 +91,9 @@ impl Planner<'_> {
         let mut plan = Plan::new(format!("prepare to upgrade to {}", upgrade.version));
         plan.facts.insert("node_name".into(), member.node_name.clone());
         let resolution = self.resolve(&mut plan, &upgrade.version).await?;
-        plan.require(self.host.runtime.check_ready(&kubelet::cri_socket(&files)).await);
+        let evidence = Evidence::gather(self.host, &DoctorRequest::default(), self.agent_name).await;
+        let purpose = if strategy == Strategy::Rejoin { Purpose::Rejoin } else { Purpose::InPlace };
+        preflight(&mut plan, &evidence, purpose, self.ignored_findings);
         self.note_local_settings(&mut plan, upgrade, &files).await?;
         if strategy == Strategy::Rejoin {
             plan.require(check_foreign_mounts(self.host));

@@ -101,7 +101,8 @@ impl Join {
             let taken = Problem::blocked(
                 format!("the cluster still has a Ready node named {}", self.node_name),
                 "make sure that no other machine uses this name",
-            );
+            )
+            .finding(nodeagent_proto::id::NODE_NAME_TAKEN);
             if admission().await?.name_is_ready { Err(taken) } else { Ok(()) }
         };
         patiently(MINUTE * 2, notes, name_is_free).await?;

@@ -4,6 +4,8 @@ pub mod etcd;
 pub mod join;
 pub mod network;
 pub mod packages;
+pub mod pod_network;
+pub mod remedies;
 pub mod reset;
 pub mod restore;
 pub mod service;
@@ -26,11 +28,22 @@ actions!(Machine:
     join::Join,
     join::AbandonJoin,
     network::CleanNetwork,
+    network::RestoreNetwork,
     packages::Download,
     packages::SwitchRepository,
     packages::InstallTools,
     packages::Install,
     packages::Unhold,
+    pod_network::RemoveLinks,
+    pod_network::CleanBackend,
+    pod_network::ReleaseLeases,
+    pod_network::RestartPods,
+    pod_network::AwaitNetwork,
+    remedies::RepairPackages,
+    remedies::Hold,
+    remedies::EnableSysctl,
+    remedies::EnableCri,
+    remedies::RemoveFile,
     reset::BackUp,
     reset::Reset,
     reset::CheckClean,
@@ -90,6 +103,7 @@ impl Executor for Machine {
         match run_step(step, self, notes).await {
             // A shutdown kills jobs and takes D-Bus away. That is no verdict on the step.
             Err(Stop::Failed(problem)) if self.stopping.is_cancelled() => Err(Stop::Interrupted(problem)),
+            Err(Stop::Failed(problem)) => Err(Stop::Failed(crate::doctor::translate(problem))),
             outcome => outcome,
         }
     }

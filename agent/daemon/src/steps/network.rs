@@ -64,3 +64,30 @@ impl Action for CleanNetwork {
         Ok(serde_json::json!({"backup": backup}))
     }
 }
+
+#[derive(Serialize, Deserialize)]
+pub struct RestoreNetwork {
+    pub backup: String,
+}
+
+impl Action for RestoreNetwork {
+    type Context = Machine;
+    const NAME: &'static str = "restore-network";
+
+    fn summary(&self) -> String {
+        format!("Put back the missing rules and files of backup {}", self.backup)
+    }
+
+    fn effect(&self) -> Effect {
+        Effect::Changes
+    }
+
+    fn deadline(&self) -> Duration {
+        MINUTE * 10
+    }
+
+    async fn run(&self, machine: &Machine, _: &Notes) -> StepResult {
+        machine.host.network.restore(&machine.state.backups().join("network").join(&self.backup)).await?;
+        super::DONE
+    }
+}

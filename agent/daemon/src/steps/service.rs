@@ -11,12 +11,12 @@ use serde::{Deserialize, Serialize};
 use super::{DONE, MINUTE, Machine, POLL, patiently};
 
 /// With `Restart=always`, a unit that keeps exiting never reaches "failed".
-fn has_crashed(service: &Service) -> bool {
+pub fn has_crashed(service: &Service) -> bool {
     service.state.contains("auto-restart") || service.state.starts_with("failed")
 }
 
 /// The last error in a unit's log. The kubelet writes a long one over several lines, between `<` and `>`.
-fn fatal_words(lines: &[String]) -> String {
+pub fn fatal_words(lines: &[String]) -> String {
     let text = |line: &String| line.split_once("]: ").map_or(&**line, |(_, text)| text).trim().to_owned();
     let own: Vec<_> = lines.iter().filter(|line| !line.contains(" systemd[1]: ")).map(text).collect();
     let said = match own.iter().rposition(|line| line.contains("command failed")) {

@@ -47,6 +47,7 @@ impl Action for CheckKubeletFlags {
     }
 
     async fn run(&self, Machine { host, state, .. }: &Machine, _: &Notes) -> StepResult {
+        host.services.reload(Unit::Kubelet).await?;
         let mut arguments = host.services.arguments(Unit::Kubelet).await?;
         let kubeadms_file = host.paths.kubelet_flags().display().to_string();
         arguments

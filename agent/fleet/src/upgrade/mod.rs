@@ -48,6 +48,8 @@ pub struct Options {
     pub cluster_kubelet_config: bool,
     /// Go through with it even if the node is healthy at that version.
     pub again: bool,
+    /// Ids of findings that are not to block it.
+    pub ignore_findings: Vec<String>,
 }
 
 impl std::fmt::Display for Goal {

@@ -4,7 +4,9 @@ use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::{ResourceExt, api::ListParams};
 use nodeagent_client::Client;
 use nodeagent_engine::{Action, PlanBuilder};
-use nodeagent_proto::{Intent, Plan, Problem, Result, State, Strategy, Upgrade, Version, check_node_name};
+use nodeagent_proto::{
+    Intent, OperationRequest, Plan, Problem, Result, State, Strategy, Upgrade, Version, check_node_name,
+};
 
 use super::{
     Care, Job, Options,
@@ -261,9 +263,9 @@ pub async fn plan_upgrade(cluster: &Cluster, agents: &Agents, name: &str, option
         no_rollback: options.no_rollback,
         cluster_kubelet_config: options.cluster_kubelet_config,
     };
-    let on_host = agent
-        .plan(&Intent::PrepareUpgrade { upgrade: upgrade.clone(), strategy, discovery: Some(discovery.clone()) }.into())
-        .await?;
+    let intent = Intent::PrepareUpgrade { upgrade: upgrade.clone(), strategy, discovery: Some(discovery.clone()) };
+    let ignore_findings = options.ignore_findings.clone();
+    let on_host = agent.plan(&OperationRequest { ignore_findings: ignore_findings.clone(), ..intent.into() }).await?;
     let fact =
         |key: &str| on_host.facts.get(key).ok_or_else(|| Problem::failed(format!("the agent's plan lacks {key}")));
     let exact = fact("package_version")?;
@@ -304,9 +306,15 @@ pub async fn plan_upgrade(cluster: &Cluster, agents: &Agents, name: &str, option
         plan.then(MintToken {}).undo(MintToken::NAME, DeleteToken {});
     }
     let switches_repository = on_host.steps.iter().any(|step| step.id == "switch-repository");
-    plan.then(Prepare { upgrade: upgrade.clone(), strategy, discovery: discovery.clone(), switches_repository })
-        .then(Cordon {})
-        .then(drain);
+    plan.then(Prepare {
+        upgrade: upgrade.clone(),
+        strategy,
+        discovery: discovery.clone(),
+        switches_repository,
+        ignore_findings,
+    })
+    .then(Cordon {})
+    .then(drain);
     if goal.recreate_node || earlier.as_ref().is_some_and(Record::is_between_nodes) {
         plan.require(check_can_be_recreated(&node));
         plan.then(RecreateNode { replace: goal.recreate_node });

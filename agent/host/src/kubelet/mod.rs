@@ -8,7 +8,9 @@ use std::{os::unix::fs::MetadataExt, path::Path, time::Duration};
 use async_trait::async_trait;
 pub use credentials::{Credentials, certificates, cluster_ca_hashes, is_control_plane, membership};
 use nodeagent_proto::{Context, Problem, Result};
-pub use settings::{Flag, KUBEADM_FLAGS, config_differences, cri_socket, drop_flag, kubeadm_flags, local_config};
+pub use settings::{
+    Flag, KUBEADM_FLAGS, USUAL_SOCKETS, config_differences, cri_socket, drop_flag, kubeadm_flags, local_config,
+};
 
 use crate::{
     Paths,

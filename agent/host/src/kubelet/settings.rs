@@ -11,7 +11,8 @@ use crate::{
 /// Flags that kubeadm works out afresh at each join, so they are not local settings.
 pub const KUBEADM_FLAGS: [&str; 3] = ["container-runtime-endpoint", "pod-infra-container-image", "hostname-override"];
 const VARIABLE: &str = "KUBELET_KUBEADM_ARGS";
-const USUAL_SOCKETS: [&str; 3] = ["/run/containerd/containerd.sock", "/run/crio/crio.sock", "/run/cri-dockerd.sock"];
+pub const USUAL_SOCKETS: [&str; 3] =
+    ["/run/containerd/containerd.sock", "/run/crio/crio.sock", "/run/cri-dockerd.sock"];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Flag {

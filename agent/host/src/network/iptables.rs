@@ -5,10 +5,28 @@ use std::collections::BTreeSet;
 use nodeagent_proto::Result;
 
 use super::owners::{CHAINS, PLUGIN_CHAINS, RULE_COMMENTS};
-use crate::command::{self, Command};
+use crate::{
+    Paths,
+    command::{self, Command},
+    files,
+};
+
+const BUILT_IN: [&str; 5] = ["PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"];
+
+/// Without a legacy one that has no tables, and so no rules.
+pub fn backends(paths: &Paths) -> Vec<String> {
+    let has_tables =
+        |file: &str| files::read(&paths.join(file)).map_or(true, |names| names.is_some_and(|names| !names.is_empty()));
+    let is_used = |backend: &String| match &**backend {
+        "iptables-legacy" => has_tables("proc/net/ip_tables_names"),
+        "ip6tables-legacy" => has_tables("proc/net/ip6_tables_names"),
+        _ => true,
+    };
+    installed_backends().into_iter().filter(is_used).collect()
+}
 
 /// Legacy and nft, IPv4 and IPv6: four separate rule sets.
-pub fn backends() -> Vec<String> {
+pub fn installed_backends() -> Vec<String> {
     let is_present = |backend: &String| command::find(format!("{backend}-save")).is_some();
     let variants = |family: &str| {
         let split: Vec<_> =
@@ -59,45 +77,106 @@ pub struct Removal {
     pub rules: usize,
 }
 
-/// `foreign_networks` are other engines' CNI networks: their chains stay, and so do those that the plugins share.
-pub fn removal(saved: &str, foreign_networks: &[String]) -> Removal {
-    let mut removal = Removal::default();
-    for table in format!("\n{saved}").split("\n*").skip(1) {
-        let rules: Vec<_> = table.lines().filter_map(Rule::parse).collect();
+struct Table<'a> {
+    name: &'a str,
+    chains: Vec<&'a str>,
+    rules: Vec<Rule<'a>>,
+}
+
+fn tables(saved: &str) -> Vec<Table<'_>> {
+    let mut tables: Vec<Table> = Vec::new();
+    for line in saved.lines() {
+        if let Some(name) = line.strip_prefix('*') {
+            tables.push(Table { name, chains: Vec::new(), rules: Vec::new() });
+        } else if let Some(table) = tables.last_mut() {
+            table.chains.extend(line.strip_prefix(':').and_then(|declared| declared.split(' ').next()));
+            table.rules.extend(Rule::parse(line));
+        }
+    }
+    tables
+}
+
+impl<'a> Table<'a> {
+    /// `foreign_networks` are other engines' CNI networks: their chains stay, and so do those that the plugins share.
+    fn our_chains(&self, foreign_networks: &[String]) -> BTreeSet<&'a str> {
         let is_foreign = |rule: &&Rule| {
             foreign_networks
                 .iter()
                 .any(|name| rule.comments.iter().any(|comment| comment.contains(&format!("name: \"{name}\""))))
         };
-        let foreign_chains: BTreeSet<_> = rules.iter().filter(is_foreign).map(|rule| &*rule.target).collect();
+        let foreign_chains: BTreeSet<_> = self.rules.iter().filter(is_foreign).map(|rule| &*rule.target).collect();
         let per_pod = |chain: &str| chain.ends_with(|last: char| last.is_ascii_hexdigit()) && chain.len() == 28;
         let is_shared = |chain: &str| !foreign_networks.is_empty() && PLUGIN_CHAINS.is_match(chain) && !per_pod(chain);
-        let declared = table.lines().filter_map(|line| line.strip_prefix(':')?.split(' ').next());
-        let ours: BTreeSet<_> = declared
-            .filter(|chain| CHAINS.is_match(chain) && !foreign_chains.contains(chain) && !is_shared(chain))
-            .collect();
-        let is_ours = |rule: &&Rule| {
-            ours.contains(&*rule.target) || rule.comments.iter().any(|text| RULE_COMMENTS.is_match(text))
-        };
-        let outside: Vec<_> = rules.iter().filter(|rule| !ours.contains(&*rule.chain)).filter(is_ours).collect();
-        if ours.is_empty() && outside.is_empty() {
-            continue;
-        }
-        let script = &mut removal.script;
-        script.push_str(&format!("*{}\n", table.lines().next().unwrap_or_default()));
+        let chains = self.chains.iter().copied();
+        chains.filter(|chain| CHAINS.is_match(chain) && !foreign_chains.contains(chain) && !is_shared(chain)).collect()
+    }
+}
+
+impl Rule<'_> {
+    /// Whether this is a rule of ours in somebody else's chain.
+    fn is_our_jump(&self, ours: &BTreeSet<&str>) -> bool {
+        let is_marked = || self.comments.iter().any(|text| RULE_COMMENTS.is_match(text));
+        !ours.contains(&*self.chain) && (ours.contains(&*self.target) || is_marked())
+    }
+}
+
+pub fn our_chains(saved: &str) -> BTreeSet<String> {
+    tables(saved).iter().flat_map(|table| table.our_chains(&[])).map(Into::into).collect()
+}
+
+fn section(table: &str, lines: &[String]) -> String {
+    if lines.is_empty() { String::new() } else { format!("*{table}\n{}\nCOMMIT\n", lines.join("\n")) }
+}
+
+pub fn removal(saved: &str, foreign_networks: &[String]) -> Removal {
+    let mut removal = Removal::default();
+    for table in tables(saved) {
+        let ours = table.our_chains(foreign_networks);
+        let jumps: Vec<_> = table.rules.iter().filter(|rule| rule.is_our_jump(&ours)).collect();
         // Declaring a chain empties it, which frees the chains that it jumps to.
-        script.extend(ours.iter().map(|chain| format!(":{chain} - [0:0]\n")));
-        script.extend(outside.iter().map(|rule| format!("-D {}\n", rule.text)));
-        script.extend(ours.iter().map(|chain| format!("-X {chain}\n")));
-        script.push_str("COMMIT\n");
+        let mut lines: Vec<_> = ours.iter().map(|chain| format!(":{chain} - [0:0]")).collect();
+        lines.extend(jumps.iter().map(|rule| format!("-D {}", rule.text)));
+        lines.extend(ours.iter().map(|chain| format!("-X {chain}")));
+        removal.script += &section(table.name, &lines);
         removal.chains += ours.len();
-        removal.rules += outside.len();
+        removal.rules += jumps.len();
     }
     removal
 }
 
+/// A script that adds what `removal` took from `before` and `now` lacks, each jump in its old place.
+pub fn restoration(before: &str, now: &str, foreign_networks: &[String]) -> String {
+    let (now, mut script) = (tables(now), String::new());
+    for table in tables(before) {
+        let (ours, live) = (table.our_chains(foreign_networks), now.iter().find(|live| live.name == table.name));
+        let exists = |chain: &str| live.is_some_and(|live| live.chains.contains(&chain));
+        let mut lines: Vec<_> =
+            ours.iter().filter(|chain| !exists(chain)).map(|chain| format!(":{chain} - [0:0]")).collect();
+        let mut present: Vec<_> =
+            live.iter().flat_map(|live| &live.rules).map(|rule| (&*rule.chain, rule.text)).collect();
+        for (index, rule) in table.rules.iter().enumerate() {
+            let (chain, is_built_in) = (&*rule.chain, BUILT_IN.contains(&&*rule.chain));
+            if ours.contains(chain) && !exists(chain) {
+                lines.push(format!("-A {}", rule.text));
+            } else if rule.is_our_jump(&ours)
+                && (is_built_in || exists(chain))
+                && !present.contains(&(chain, rule.text))
+            {
+                let place = table.rules[..index].iter().filter(|earlier| earlier.chain == chain).count();
+                let place = place.min(present.iter().filter(|(other, _)| *other == chain).count()) + 1;
+                lines.push(format!("-I {chain} {place}{}", rule.text.strip_prefix(chain).unwrap_or_default()));
+                present.push((chain, rule.text));
+            }
+        }
+        script += &section(table.name, &lines);
+    }
+    script
+}
+
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
 
     #[test]
@@ -136,5 +215,31 @@ COMMIT
         );
         let expected = format!("*nat\n:{pods} - [0:0]\n-D {}\n-X {pods}\nCOMMIT\n", jump("cbr0", &pods));
         assert_eq!(removal(&saved, &["podman".into()]).script, expected);
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn no_comment_makes_a_rule_ours_and_a_restoration_undoes_a_removal(
+            rules in proptest::collection::vec((any::<bool>(), r#"[a-z"' -]{0,9}(-j KUBE-FORWARD)?"#), 1..6),
+        ) {
+            let rule = |(index, (is_ours, comment)): (usize, &(bool, String))| {
+                let (comment, target) = (comment.replace('"', "\\\""), if *is_ours { "KUBE-FORWARD" } else { "ACCEPT" });
+                format!("-A FORWARD -m comment --comment \"{index}{comment}\" -j {target}")
+            };
+            let all: Vec<_> = rules.iter().enumerate().map(rule).collect();
+            let mut left: Vec<_> = all.iter().filter(|rule| rule.ends_with("ACCEPT")).cloned().collect();
+            let before = format!("*filter\n:FORWARD DROP [0:0]\n:KUBE-FORWARD - [0:0]\n{}\nCOMMIT\n", all.join("\n"));
+            prop_assert_eq!(removal(&before, &[]).rules, all.len() - left.len());
+            prop_assert_eq!(restoration(&before, &before, &[]), "");
+
+            let now = format!("*filter\n:FORWARD DROP [0:0]\n{}\nCOMMIT\n", left.join("\n"));
+            for insertion in restoration(&before, &now, &[]).lines().filter_map(|line| line.strip_prefix("-I FORWARD ")) {
+                let (place, rest) = insertion.split_once(' ').unwrap();
+                left.insert(place.parse::<usize>()? - 1, format!("-A FORWARD {rest}"));
+            }
+            prop_assert_eq!(left, all);
+        }
     }
 }

@@ -4,6 +4,21 @@ use std::{collections::BTreeSet, net::IpAddr};
 
 use nodeagent_proto::{Context, Result};
 
+pub struct Netlink(pub rtnetlink::Handle, tokio::task::JoinHandle<()>);
+
+impl Netlink {
+    pub fn open() -> Result<Self> {
+        let (connection, handle, _) = rtnetlink::new_connection().context("opening netlink")?;
+        Ok(Self(handle, tokio::spawn(connection)))
+    }
+}
+
+impl Drop for Netlink {
+    fn drop(&mut self) {
+        self.1.abort();
+    }
+}
+
 pub fn names() -> Result<BTreeSet<String>> {
     Ok(nix::ifaddrs::getifaddrs().context("listing links")?.map(|found| found.interface_name).collect())
 }
@@ -23,9 +38,5 @@ pub fn addresses(link: &str) -> Result<Vec<IpAddr>> {
 pub async fn delete(link: &str) -> Result<()> {
     // Already gone if it was the other end of a pair.
     let Ok(index) = nix::net::if_::if_nametoindex(link) else { return Ok(()) };
-    let (connection, handle, _) = rtnetlink::new_connection().context("opening netlink")?;
-    let connection = tokio::spawn(connection);
-    let deleted = handle.link().del(index).execute().await;
-    connection.abort();
-    deleted.context(format!("deleting link {link}"))
+    Netlink::open()?.0.link().del(index).execute().await.context(format!("deleting link {link}"))
 }

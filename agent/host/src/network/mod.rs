@@ -1,26 +1,23 @@
 //! Network state that Kubernetes and its CNI own, and nothing else.
 
+mod backup;
+pub mod cni;
 mod iptables;
+mod ipvs;
 mod links;
-mod owners;
+pub mod owners;
+mod routes;
+mod survey;
 
-use std::{
-    net::IpAddr,
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::{collections::BTreeSet, net::IpAddr, path::Path, time::Duration};
 
 use async_trait::async_trait;
+pub use backup::Manifest;
 use nodeagent_proto::{Context, Result};
 use serde::{Deserialize, Serialize};
+use survey::{Leftover, survey};
 
-use crate::{
-    Paths,
-    archive::copy_entry,
-    command::{self, Command},
-    files,
-    mounts::{MountTable, Mounts},
-};
+use crate::Paths;
 
 /// Which files in `/etc/cni/net.d` a cleanup removes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -36,9 +33,18 @@ pub enum Configs {
 pub trait Network: Send + Sync {
     /// What a cleanup would remove now, in words.
     async fn leftovers(&self, configs: Configs) -> Result<Vec<String>>;
+    /// What a cleanup would have to leave, in words.
+    fn needs_reboot(&self) -> Result<Vec<String>>;
     /// Copies rules and files into `backup`, which exists.
     async fn back_up(&self, backup: &Path) -> Result<()>;
+    /// Adds whichever of our rules and files in `backup` are missing now.
+    async fn restore(&self, backup: &Path) -> Result<()>;
     async fn clean(&self, configs: Configs) -> Result<()>;
+    /// Each iptables back end and our chains in it; none, on a machine that uses only one kind.
+    async fn chains_by_backend(&self) -> Result<Vec<(String, BTreeSet<String>)>>;
+    async fn clean_backend(&self, backend: &str) -> Result<()>;
+    fn links(&self) -> Result<BTreeSet<String>>;
+    async fn remove_link(&self, link: &str) -> Result<()>;
     /// The pod bridge's addresses, which outlive a change of podCIDR.
     fn bridge_addresses(&self) -> Result<Vec<IpAddr>>;
     async fn answers_echo(&self, address: IpAddr) -> Result<bool>;
@@ -46,119 +52,60 @@ pub trait Network: Send + Sync {
 
 pub struct Netfilter(pub Paths);
 
-enum Leftover {
-    Rules { backend: String, removal: iptables::Removal },
-    NftTable(String),
-    Ipset(String),
-    Link(String),
-    File(PathBuf),
-}
-
-/// What an optional tool prints. Without the tool, or the kernel's support for it, there is nothing to clean.
-async fn ask(program: &str, arguments: &[&str]) -> Result<String> {
-    if command::find(program).is_none() {
-        return Ok(String::new());
-    }
-    Ok(Command::new(program, arguments).output().await?.stdout)
-}
-
-impl Netfilter {
-    fn foreign_networks(&self) -> Result<Vec<String>> {
-        let configs = files::list(&self.0.cni_configs())?.into_iter();
-        let foreign = configs.filter(|path| owners::FOREIGN_CONFIGS.is_match(&files::name_of(path)));
-        let name =
-            |path: PathBuf| Some(files::read_json::<serde_json::Value>(&path).ok()??["name"].as_str()?.to_owned());
-        Ok(foreign.filter_map(name).collect())
-    }
-
-    fn files(&self, configs: Configs, foreign: &[String]) -> Result<Vec<PathBuf>> {
-        let mut found = files::list(&self.0.cni_configs())?;
-        found.retain(|path| match configs {
-            Configs::All => !owners::FOREIGN_CONFIGS.is_match(&files::name_of(path)) && !path.is_dir(),
-            Configs::Rewritten => owners::REWRITTEN_CONFIGS.is_match(&files::name_of(path)),
-        });
-        // Address leases are in a directory named after the network; cached results begin with its name.
-        for state in ["networks", "results"].map(|dir| self.0.cni_state().join(dir)) {
-            let is_foreign =
-                |name: &str| foreign.iter().any(|network| name == network || name.starts_with(&format!("{network}-")));
-            found.extend(files::list(&state)?.into_iter().filter(|path| !is_foreign(&files::name_of(path))));
-        }
-        // Calico mounts the cgroup tree inside its directory, and that must not be walked into.
-        let mounts = MountTable.all()?;
-        let directories = owners::OWNERS.iter().flat_map(|owner| owner.directories).map(|dir| self.0.join(dir));
-        found.extend(directories.filter(|dir| dir.exists() && !mounts.iter().any(|mount| mount.starts_with(dir))));
-        Ok(found)
-    }
-
-    /// In the order of removal: an ipset cannot go while a rule names it.
-    async fn survey(&self, configs: Configs) -> Result<Vec<Leftover>> {
-        let (foreign, mut found) = (self.foreign_networks()?, Vec::new());
-        for backend in iptables::backends() {
-            let removal = iptables::removal(&iptables::save(&backend).await?, &foreign);
-            if !removal.script.is_empty() {
-                found.push(Leftover::Rules { backend, removal });
-            }
-        }
-        let tables = ask("nft", &["list", "tables"]).await?;
-        let tables = tables.lines().filter_map(|line| line.strip_prefix("table "));
-        let is_ours = |table: &&str| {
-            owners::NFT_TABLES.is_match(table) && (foreign.is_empty() || !owners::PLUGIN_TABLES.is_match(table))
-        };
-        found.extend(tables.filter(is_ours).map(|table| Leftover::NftTable(table.into())));
-        let sets = ask("ipset", &["list", "-name"]).await?;
-        found.extend(sets.lines().filter(|set| owners::IPSETS.is_match(set)).map(|set| Leftover::Ipset(set.into())));
-        found.extend(links::names()?.into_iter().filter(|link| owners::LINKS.is_match(link)).map(Leftover::Link));
-        found.extend(self.files(configs, &foreign)?.into_iter().map(Leftover::File));
-        Ok(found)
-    }
-}
-
 #[async_trait]
 impl Network for Netfilter {
     async fn leftovers(&self, configs: Configs) -> Result<Vec<String>> {
-        let results = self.0.cni_state().join("results");
-        let describe = |leftover: &Leftover| match leftover {
-            Leftover::Rules { backend, removal } => {
-                format!("{} chains and {} jumps in {backend}", removal.chains, removal.rules)
-            }
-            Leftover::NftTable(table) => format!("nftables table {table}"),
-            Leftover::Ipset(set) => format!("ipset {set}"),
-            Leftover::Link(link) => format!("link {link}"),
-            Leftover::File(path) if path.starts_with(&results) => format!("cached results in {}", results.display()),
-            Leftover::File(path) => path.display().to_string(),
-        };
-        let mut described: Vec<_> = self.survey(configs).await?.iter().map(describe).collect();
+        let mut described: Vec<_> =
+            survey(&self.0, configs).await?.iter().map(|found| found.describe(&self.0)).collect();
         described.dedup();
         Ok(described)
     }
 
+    fn needs_reboot(&self) -> Result<Vec<String>> {
+        survey::needs_reboot(&self.0)
+    }
+
     async fn back_up(&self, backup: &Path) -> Result<()> {
-        for backend in iptables::backends() {
-            files::write(&backup.join(format!("{backend}.rules")), iptables::save(&backend).await?, 0o600)?;
-        }
-        files::write(&backup.join("nftables.rules"), ask("nft", &["list", "ruleset"]).await?, 0o600)?;
-        files::write(&backup.join("ipset.rules"), ask("ipset", &["save"]).await?, 0o600)?;
-        let configs = files::list(&self.0.cni_configs())?;
-        configs.iter().try_for_each(|config| copy_entry(config, &backup.join("net.d").join(files::name_of(config))))
+        backup::save(&self.0, backup).await
+    }
+
+    async fn restore(&self, backup: &Path) -> Result<()> {
+        backup::restore(&self.0, backup).await
     }
 
     async fn clean(&self, configs: Configs) -> Result<()> {
-        for leftover in self.survey(configs).await? {
-            match leftover {
-                Leftover::Rules { backend, removal } => iptables::apply(&backend, &removal.script).await?,
-                Leftover::NftTable(table) => {
-                    drop(Command::new("nft", ["delete", "table"]).args(table.split(' ')).run().await?)
-                }
-                Leftover::Ipset(set) => drop(Command::new("ipset", ["destroy", &set]).run().await?),
-                Leftover::Link(link) => links::delete(&link).await?,
-                Leftover::File(path) => files::remove(&path)?,
-            }
+        for leftover in survey(&self.0, configs).await? {
+            leftover.remove().await?;
         }
         Ok(())
     }
 
+    async fn chains_by_backend(&self) -> Result<Vec<(String, BTreeSet<String>)>> {
+        let backends = iptables::backends(&self.0);
+        // Saving a large cluster's rules takes seconds, so it is done only where they could be split.
+        if !backends.iter().any(|backend| backend.ends_with("-legacy")) {
+            return Ok(Vec::new());
+        }
+        let read =
+            async |backend: String| iptables::save(&backend).await.map(|saved| (backend, iptables::our_chains(&saved)));
+        futures::future::try_join_all(backends.into_iter().map(read)).await
+    }
+
+    async fn clean_backend(&self, backend: &str) -> Result<()> {
+        let removal = iptables::removal(&iptables::save(backend).await?, &survey::foreign_networks(&self.0)?);
+        Leftover::Rules { backend: backend.into(), removal }.remove().await
+    }
+
+    fn links(&self) -> Result<BTreeSet<String>> {
+        links::names()
+    }
+
+    async fn remove_link(&self, link: &str) -> Result<()> {
+        links::delete(link).await
+    }
+
     fn bridge_addresses(&self) -> Result<Vec<IpAddr>> {
-        links::addresses("cni0")
+        links::addresses(owners::BRIDGE)
     }
 
     async fn answers_echo(&self, address: IpAddr) -> Result<bool> {

@@ -6,7 +6,15 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
+pub const BRIDGE: &str = "cni0";
+pub const IPVS_LINK: &str = "kube-ipvs0";
+
 pub struct Owner {
+    pub name: &'static str,
+    /// For a CNI, the programs that its configuration calls.
+    pub plugins: &'static [&'static str],
+    /// For a CNI, the DaemonSets that run it.
+    pub daemons: &'static [&'static str],
     pub chains: &'static [&'static str],
     /// Comments of rules that it puts in other people's chains.
     pub rule_comments: &'static [&'static str],
@@ -18,12 +26,32 @@ pub struct Owner {
     pub configs: &'static [&'static str],
     /// Literal paths.
     pub directories: &'static [&'static str],
+    /// Numbers that it alone marks routes with.
+    pub route_protocols: &'static [u8],
+    /// In `/run/netns`.
+    pub namespaces: &'static [&'static str],
+    /// Literal paths that show BPF programs to be attached, which outlive its links.
+    pub bpf_pins: &'static [&'static str],
 }
 
-const NOTHING: Owner =
-    Owner { chains: &[], rule_comments: &[], nft_tables: &[], ipsets: &[], links: &[], configs: &[], directories: &[] };
+const NOTHING: Owner = Owner {
+    name: "",
+    plugins: &[],
+    daemons: &[],
+    route_protocols: &[],
+    namespaces: &[],
+    bpf_pins: &[],
+    chains: &[],
+    rule_comments: &[],
+    nft_tables: &[],
+    ipsets: &[],
+    links: &[],
+    configs: &[],
+    directories: &[],
+};
 
 const KUBERNETES: Owner = Owner {
+    name: "Kubernetes",
     chains: &[
         "KUBE-(FIREWALL|IPTABLES-HINT|KUBELET-CANARY|MARK-DROP|MARK-MASQ|POSTROUTING)",
         "KUBE-(SERVICES|EXTERNAL-SERVICES|NODEPORTS|FORWARD|PROXY-FIREWALL|PROXY-CANARY)",
@@ -34,12 +62,13 @@ const KUBERNETES: Owner = Owner {
     ipsets: &[
         "KUBE-(6-)?(CLUSTER-IP|LOOP-BACK|IPVS-IPS|HEALTH-CHECK-NODE-PORT|(EXTERNAL-IP|LOAD-BALANCER|NODE-PORT)[-A-Z]*)",
     ],
-    links: &["kube-ipvs0", "kube-bridge", "nodelocaldns"],
+    links: &[IPVS_LINK, "kube-bridge", "nodelocaldns"],
     ..NOTHING
 };
 
 /// The reference plugins, which podman and nerdctl use too.
 pub const CNI_PLUGINS: Owner = Owner {
+    name: "the CNI plugins",
     chains: &[
         "CNI-[0-9a-f]{24}",
         "CNI-(DN|SN)-[0-9a-f]{21}",
@@ -47,11 +76,15 @@ pub const CNI_PLUGINS: Owner = Owner {
         "CNI-(FORWARD|ISOLATION-STAGE-[12])",
     ],
     nft_tables: &["inet cni_plugins_masquerade", "ip6? cni_hostport"],
-    links: &["cni0"],
+    links: &[BRIDGE],
+    namespaces: &["cni-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"],
     ..NOTHING
 };
 
 const FLANNEL: Owner = Owner {
+    name: "flannel",
+    plugins: &["flannel"],
+    daemons: &[".*flannel.*", ".*canal.*"],
     chains: &["FLANNEL-(FWD|POSTRTG)"],
     rule_comments: &["flanneld (masq|forward)"],
     nft_tables: &["ip flannel-ipv4", "ip6 flannel-ipv6"],
@@ -62,6 +95,9 @@ const FLANNEL: Owner = Owner {
 };
 
 const CALICO: Owner = Owner {
+    name: "Calico",
+    plugins: &["calico"],
+    daemons: &[".*calico-node.*", ".*canal.*"],
     chains: &["cali-.+"],
     rule_comments: &["cali:[-_A-Za-z0-9]{16}"],
     nft_tables: &["ip6? calico", "arp calico-arp"],
@@ -69,17 +105,36 @@ const CALICO: Owner = Owner {
     links: &["cali[0-9a-f]{11}", r"vxlan(-v6)?\.calico", r"(wireguard|wg-v6|bpfin|bpfout)\.cali"],
     configs: &[r"10-calico\.conflist", "calico-kubeconfig"],
     directories: &["/var/lib/calico", "/run/calico"],
+    route_protocols: &[80],
+    bpf_pins: &["/sys/fs/bpf/calico/xdp", "/sys/fs/bpf/tc/globals/cali_v4_state"],
+    ..NOTHING
 };
 
 const CILIUM: Owner = Owner {
+    name: "Cilium",
+    plugins: &["cilium-cni"],
+    daemons: &[".*cilium.*", "anetd"],
     chains: &["(OLD_)?CILIUM_(INPUT|OUTPUT|FORWARD|PRE_(nat|mangle|raw)|POST_(nat|mangle)|OUTPUT_(nat|raw))"],
     ipsets: &["cilium_node_set_v[46]"],
     links: &["cilium_(host|net|vxlan|geneve|wg0)", "lxc([0-9a-f]{12}|_health)"],
     configs: &[r"05-cilium\.conf(list)?"],
+    directories: &["/run/cilium"],
+    bpf_pins: &["/sys/fs/bpf/cilium", "/sys/fs/bpf/tc/globals/cilium_lxc"],
     ..NOTHING
 };
 
 pub const OWNERS: [Owner; 5] = [KUBERNETES, CNI_PLUGINS, FLANNEL, CALICO, CILIUM];
+
+impl Owner {
+    pub fn has_link(&self, link: &str) -> bool {
+        LINKS.is_match(link) && any_of(std::slice::from_ref(self), |owner| owner.links).is_match(link)
+    }
+
+    pub fn is_run_by(&self, daemonsets: &[&str]) -> bool {
+        let known = any_of(std::slice::from_ref(self), |owner| owner.daemons);
+        daemonsets.iter().any(|name| known.is_match(name))
+    }
+}
 
 fn any_of(owners: &[Owner], patterns: fn(&Owner) -> &'static [&'static str]) -> Regex {
     crate::pattern(&format!("^(?:{})$", owners.iter().flat_map(patterns).copied().collect::<Vec<_>>().join("|")))
@@ -92,6 +147,7 @@ pub static RULE_COMMENTS: LazyLock<Regex> = LazyLock::new(|| any_of(&OWNERS, |ow
 pub static NFT_TABLES: LazyLock<Regex> = LazyLock::new(|| any_of(&OWNERS, |owner| owner.nft_tables));
 pub static IPSETS: LazyLock<Regex> = LazyLock::new(|| any_of(&OWNERS, |owner| owner.ipsets));
 pub static LINKS: LazyLock<Regex> = LazyLock::new(|| any_of(&OWNERS, |owner| owner.links));
+pub static NAMESPACES: LazyLock<Regex> = LazyLock::new(|| any_of(&OWNERS, |owner| owner.namespaces));
 pub static REWRITTEN_CONFIGS: LazyLock<Regex> = LazyLock::new(|| any_of(&OWNERS, |owner| owner.configs));
 /// Networks of other container engines, which share the directory.
 pub static FOREIGN_CONFIGS: LazyLock<Regex> =

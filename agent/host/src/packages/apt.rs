@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use async_trait::async_trait;
-use nodeagent_proto::{Package, Problem, Result, VersionRequest};
+use nodeagent_proto::{Package, Problem, Result, VersionRequest, id};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::sync::Mutex;
@@ -79,17 +79,21 @@ impl Packages for Apt {
         if let Some(holder) = dpkg::lock_holder() {
             return Ok(Some(holder));
         }
-        const REPAIR: &str = "run `dpkg --configure -a` on the node, then the same command again";
+        let broken = |detail: &str| {
+            Err(Problem::blocked(detail, "run `dpkg --configure -a` on the node").finding(id::DPKG_BROKEN))
+        };
         if dpkg::was_interrupted()? {
-            return Err(Problem::blocked("dpkg was interrupted, and its work is unfinished", REPAIR));
+            return broken("dpkg was interrupted, and its work is unfinished");
         }
         let all = dpkg::query(&[] as &[&str]).await?;
         match all.iter().find(|package| !package.intact && !KUBERNETES.contains(&&*package.name)) {
-            Some(broken) => {
-                Err(Problem::blocked(format!("the package {} is only partly installed", broken.name), REPAIR))
-            }
+            Some(package) => broken(&format!("the package {} is only partly installed", package.name)),
             None => Ok(None),
         }
+    }
+
+    async fn repair(&self, say: Say<'_>) -> Result<()> {
+        dpkg::configure_pending(say).await
     }
 
     async fn resolve(&self, request: &VersionRequest) -> Result<Resolution> {

@@ -73,6 +73,14 @@ async fn run_when_unlocked(command: Command, say: Say<'_>) -> Result<()> {
     }
 }
 
+pub async fn configure_pending(say: Say<'_>) -> Result<()> {
+    run_when_unlocked(
+        Command::new("dpkg", ["--force-confdef", "--force-confold", "--configure", "--pending"]).limit(600),
+        say,
+    )
+    .await
+}
+
 /// A package file, and what it holds.
 pub struct Deb {
     pub path: PathBuf,

@@ -35,6 +35,8 @@ pub trait Packages: Send + Sync {
     async fn installed(&self) -> Result<Vec<Package>>;
     /// Fails if the package database needs repair. Returns who is using it now, if anyone.
     async fn check(&self) -> Result<Option<String>>;
+    /// Finishes the work of an interrupted installation.
+    async fn repair(&self, say: Say<'_>) -> Result<()>;
     /// Changes nothing on the machine, even when the version is in another minor's repository.
     async fn resolve(&self, request: &VersionRequest) -> Result<Resolution>;
     /// Downloads what `version` needs, so that installing it takes no repository.

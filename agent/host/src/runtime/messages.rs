@@ -59,6 +59,8 @@ pub struct Sandboxes {
 pub struct Sandbox {
     #[prost(string, tag = "1")]
     pub id: String,
+    #[prost(int32, tag = "3")]
+    pub state: i32,
     #[prost(map = "string, string", tag = "5")]
     pub labels: HashMap<String, String>,
 }
@@ -69,6 +71,7 @@ pub struct Containers {
     pub items: Vec<Container>,
 }
 
+pub const SANDBOX_READY: i32 = 0;
 pub const CONTAINER_RUNNING: i32 = 1;
 
 #[derive(Clone, PartialEq, Message)]

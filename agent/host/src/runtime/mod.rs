@@ -1,13 +1,17 @@
 //! The container runtime, through CRI. A unit that is active proves nothing: the plugin may be off or frozen.
 
+pub mod containerd;
 mod messages;
 
 use std::time::Duration;
 
 use async_trait::async_trait;
-use messages::{CONTAINER_RUNNING, Containers, Id, Images, Sandboxes, StatusRequest, StatusResponse, VersionResponse};
+use messages::{
+    CONTAINER_RUNNING, Containers, Id, Images, SANDBOX_READY, Sandboxes, StatusRequest, StatusResponse, VersionResponse,
+};
 use nodeagent_proto::{self as proto, Code, Context, Problem, Result};
 use prost::Message;
+use serde_json::Value;
 use tonic::transport::Endpoint;
 
 use crate::grpc::{self, Empty};
@@ -21,6 +25,8 @@ pub struct Pod {
     /// `NAMESPACE/NAME`.
     pub name: String,
     pub is_control_plane: bool,
+    /// Its sandbox runs, so its network was set up.
+    pub is_up: bool,
     pub running_containers: Vec<String>,
 }
 
@@ -64,9 +70,19 @@ async fn call<Reply: Message + Default + 'static>(
     })
 }
 
-async fn sandbox_image(socket: &str, status: &StatusResponse) -> Option<String> {
-    let config: serde_json::Value =
-        status.info.get("config").and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
+/// What containerd's default runtime really uses; a key that is absent or misplaced in its file means cgroupfs.
+fn cgroup_driver(config: &Value) -> Option<String> {
+    let runtime = &config["containerd"]["runtimes"][config["containerd"]["defaultRuntimeName"].as_str()?];
+    let driver = if runtime["options"]["SystemdCgroup"] == true { "systemd" } else { "cgroupfs" };
+    runtime["runtimeType"].as_str()?.contains("runc").then(|| driver.into())
+}
+
+fn cni_plugin_dirs(config: &Value) -> Vec<String> {
+    let dirs = config["cni"]["binDirs"].as_array().into_iter().flatten().chain([&config["cni"]["binDir"]]);
+    dirs.filter_map(Value::as_str).filter(|dir| !dir.is_empty()).map(Into::into).collect()
+}
+
+async fn sandbox_image(socket: &str, config: &Value) -> Option<String> {
     if let Some(image) = config["sandboxImage"].as_str().filter(|image| !image.is_empty()) {
         return Some(image.to_owned());
     }
@@ -87,6 +103,8 @@ impl Runtime for Cri {
         let conditions: Vec<_> =
             conditions.filter(|found| ["RuntimeReady", "NetworkReady"].contains(&&*found.kind)).collect();
         let holds = |kind: &str| conditions.iter().any(|condition| condition.kind == kind && condition.status);
+        let config: Value =
+            status.info.get("config").and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
         Ok(proto::Runtime {
             name: version.runtime_name,
             version: version.runtime_version,
@@ -94,7 +112,10 @@ impl Runtime for Cri {
             ready: holds("RuntimeReady"),
             network_ready: holds("NetworkReady"),
             messages: conditions.iter().filter(|found| !found.status).map(|found| found.message.clone()).collect(),
-            sandbox_image: sandbox_image(socket, &status).await,
+            sandbox_image: sandbox_image(socket, &config).await,
+            cgroup_driver: cgroup_driver(&config),
+            cni_plugin_dirs: cni_plugin_dirs(&config),
+            cni_config_dir: config["cni"]["confDir"].as_str().map(Into::into),
         })
     }
 
@@ -111,6 +132,7 @@ impl Runtime for Cri {
                 .filter(|found| found.sandbox_id == sandbox.id && found.state == CONTAINER_RUNNING);
             Pod {
                 name: format!("{}/{}", label("io.kubernetes.pod.namespace"), label("io.kubernetes.pod.name")),
+                is_up: sandbox.state == SANDBOX_READY,
                 is_control_plane: label("tier") == "control-plane",
                 running_containers: running.map(|container| container.id.clone()).collect(),
                 id: sandbox.id.clone(),

@@ -34,6 +34,8 @@ pub async fn run_job(command: &Command, receipt: Option<&Path>) -> Result<()> {
         ("CollectMode", "inactive-or-failed".into()),
         ("TimeoutStartUSec", (command.limit.as_secs() * 1_000_000).into()),
         ("StandardOutputFile", log.to_string_lossy().into_owned().into()),
+        // Packages are already downloaded, and the apiserver was proven without a proxy.
+        ("UnsetEnvironment", ["HTTPS_PROXY", "https_proxy"].map(String::from).to_vec().into()),
         ("Environment", ENVIRONMENT.map(|(name, value)| format!("{name}={value}")).to_vec().into()),
         ("ExecStart", exec_property(command)?),
     ];

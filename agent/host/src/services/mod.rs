@@ -18,8 +18,12 @@ pub trait Services: Send + Sync {
     async fn state(&self, unit: Unit) -> Result<Service>;
     /// Returns when the service manager has finished, which says little about health.
     async fn act(&self, unit: Unit, action: ServiceAction) -> Result<()>;
+    /// Takes in changes to the unit's files.
+    async fn reload(&self, unit: Unit) -> Result<()>;
     /// The arguments that the unit would start with now, each with the place that it comes from.
     async fn arguments(&self, unit: Unit) -> Result<Vec<Argument>>;
+    /// The variables that the unit would start with now.
+    async fn environment(&self, unit: Unit) -> Result<BTreeMap<String, String>>;
     async fn logs(&self, unit: Unit, lines: u32, follow: bool) -> Result<BoxStream<'static, String>>;
     /// Waits for programs that an earlier life of the agent left running.
     async fn wait_for_jobs(&self, say: Say<'_>) -> Result<()>;

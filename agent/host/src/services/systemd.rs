@@ -45,6 +45,9 @@ pub(super) trait Manager {
         auxiliary: &[(&str, &Properties<'_>)],
     ) -> zbus::Result<OwnedObjectPath>;
 
+    #[zbus(property(emits_changed_signal = "false"))]
+    fn environment(&self) -> zbus::Result<Vec<String>>;
+
     #[zbus(signal)]
     fn job_removed(&self, id: u32, job: OwnedObjectPath, unit: String, result: String) -> zbus::Result<()>;
 }
@@ -60,6 +63,19 @@ struct UnitProperties(HashMap<String, OwnedVariant>);
 impl UnitProperties {
     fn take<T: TryFrom<OwnedVariant> + Default>(&mut self, name: &str) -> T {
         self.0.remove(name).and_then(|value| value.try_into().ok()).unwrap_or_default()
+    }
+
+    /// Each variable's value, and the file that it comes from or else `in_unit`.
+    fn variables(&mut self, in_unit: &str) -> Result<BTreeMap<String, (String, String)>> {
+        let mut variables = BTreeMap::new();
+        for (name, value) in self.take::<Vec<String>>("Environment").iter().filter_map(|pair| pair.split_once('=')) {
+            variables.insert(name.to_owned(), (value.to_owned(), in_unit.to_owned()));
+        }
+        for (file, _optional) in self.take::<Vec<(String, bool)>>("EnvironmentFiles") {
+            let assignments = parse_environment(&files::read_text(Path::new(&file))?.unwrap_or_default());
+            variables.extend(assignments.into_iter().map(|(name, value)| (name, (value, file.clone()))));
+        }
+        Ok(variables)
     }
 }
 
@@ -169,19 +185,15 @@ impl Services for Systemd {
         Bus::connect().await?.act(&format!("{unit}.service"), action).await
     }
 
+    async fn reload(&self, unit: Unit) -> Result<()> {
+        Bus::connect().await?.reload_if_needed(&format!("{unit}.service")).await
+    }
+
     async fn arguments(&self, unit: Unit) -> Result<Vec<Argument>> {
-        let (bus, name) = (Bus::connect().await?, format!("{unit}.service"));
-        bus.reload_if_needed(&name).await?;
-        let mut found = bus.properties(&name).await?;
+        let name = format!("{unit}.service");
+        let mut found = Bus::connect().await?.properties(&name).await?;
         let in_unit = format!("{name} or a drop-in");
-        let mut variables = BTreeMap::new();
-        for (name, value) in found.take::<Vec<String>>("Environment").iter().filter_map(|pair| pair.split_once('=')) {
-            variables.insert(name.to_owned(), (value.to_owned(), in_unit.clone()));
-        }
-        for (file, _optional) in found.take::<Vec<(String, bool)>>("EnvironmentFiles") {
-            let assignments = parse_environment(&files::read_text(Path::new(&file))?.unwrap_or_default());
-            variables.extend(assignments.into_iter().map(|(name, value)| (name, (value, file.clone()))));
-        }
+        let variables = found.variables(&in_unit)?;
         let words = found.take::<Vec<ExecCommand>>("ExecStart").pop().map(|command| command.1).unwrap_or_default();
         let expand = |word: String| {
             let Some(name) = word.strip_prefix('$') else {
@@ -191,6 +203,13 @@ impl Services for Systemd {
             split_words(&value).into_iter().map(|text| Argument { text, source: source.clone() }).collect()
         };
         Ok(words.into_iter().skip(1).flat_map(expand).collect())
+    }
+
+    async fn environment(&self, unit: Unit) -> Result<BTreeMap<String, String>> {
+        let bus = Bus::connect().await?;
+        let shared = parse_environment(&bus.manager.environment().await.context("asking systemd")?.join("\n"));
+        let own = bus.properties(&format!("{unit}.service")).await?.variables("")?;
+        Ok(shared.into_iter().chain(own.into_iter().map(|(name, (value, _))| (name, value))).collect())
     }
 
     async fn logs(&self, unit: Unit, lines: u32, follow: bool) -> Result<BoxStream<'static, String>> {

@@ -98,9 +98,9 @@ impl Driver {
         })
     }
 
-    async fn run_on_node(&self, step: &str, intent: Intent, with_token: bool, notes: &Notes) -> StepResult {
+    async fn run_on_node(&self, step: &str, request: OperationRequest, with_token: bool, notes: &Notes) -> StepResult {
         let token = if with_token { Some(self.token().await?) } else { None };
-        let request = OperationRequest { intent, token, claim: Some(self.claim.clone()), plan_digest: None };
+        let request = OperationRequest { token, claim: Some(self.claim.clone()), ..request };
         let operation = self.run_on(&self.agent, &self.node, step, request, notes).await?;
         Ok(serde_json::json!({"operation": operation.id}))
     }
@@ -153,6 +153,7 @@ pub struct Prepare {
     pub strategy: Strategy,
     pub discovery: Discovery,
     pub switches_repository: bool,
+    pub ignore_findings: Vec<String>,
 }
 
 impl Action for Prepare {
@@ -178,7 +179,8 @@ impl Action for Prepare {
             strategy: self.strategy,
             discovery: Some(self.discovery.clone()),
         };
-        driver.run_on_node(Self::NAME, intent, self.strategy == Strategy::Rejoin, notes).await
+        let request = OperationRequest { ignore_findings: self.ignore_findings.clone(), ..intent.into() };
+        driver.run_on_node(Self::NAME, request, self.strategy == Strategy::Rejoin, notes).await
     }
 }
 
@@ -231,7 +233,7 @@ impl Action for Replace {
                 Intent::Rejoin { upgrade, discovery, clean_network: self.clean_network, pod_cidrs }
             }
         };
-        driver.run_on_node(Self::NAME, intent, self.rejoin.is_some(), notes).await
+        driver.run_on_node(Self::NAME, intent.into(), self.rejoin.is_some(), notes).await
     }
 }
 
@@ -256,7 +258,7 @@ impl Action for RestoreHost {
 
     async fn run(&self, driver: &Driver, notes: &Notes) -> StepResult {
         let restore_point = Some(driver.record.get().await.restore_point);
-        driver.run_on_node(Self::NAME, Intent::Rollback { restore_point }, false, notes).await?;
+        driver.run_on_node(Self::NAME, Intent::Rollback { restore_point }.into(), false, notes).await?;
         DONE
     }
 }

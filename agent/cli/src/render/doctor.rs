@@ -1,0 +1,23 @@
+//! Findings.
+
+use nodeagent_proto::{Diagnosis, Severity};
+
+use crate::ui::hanging;
+
+pub fn diagnosis(node: &str, Diagnosis { findings, unchecked, .. }: &Diagnosis) -> String {
+    let mut lines = vec![match findings.len() {
+        0 => format!("{node}: no findings"),
+        1 => format!("{node}: 1 finding"),
+        count => format!("{node}: {count} findings"),
+    }];
+    for finding in findings {
+        let severity = if finding.severity == Severity::Error { "error" } else { "warning" };
+        lines.push(format!("\n{severity:>9}: {}{}", finding.id, if finding.fixable { " (fixable)" } else { "" }));
+        lines.push(format!("     seen: {}", hanging(&finding.evidence, 11)));
+        lines.push(format!("   remedy: {}", hanging(&finding.remedy, 11)));
+    }
+    lines.extend(
+        unchecked.iter().map(|missing| format!("unchecked: {}: {}", missing.part, hanging(&missing.reason, 11))),
+    );
+    lines.join("\n")
+}

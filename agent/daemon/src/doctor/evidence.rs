@@ -1,0 +1,235 @@
+//! All that the checks look at, except plain files. What cannot be had is `None`, and is named in `unchecked`.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+    time::Duration,
+};
+
+use futures::StreamExt;
+use ipnet::IpNet;
+use jiff::{SignedDuration, Timestamp};
+use nodeagent_host::{
+    Host, Paths,
+    apiserver::{Admission, BoundPod},
+    files,
+    kubelet::{self, Flag},
+    processes::{self, Holder},
+    runtime::Pod,
+};
+use nodeagent_proto::{
+    Code, DoctorRequest, Membership, Package, Problem, Result, Runtime, Service, Unavailable, Unit, Version,
+};
+use serde_json::Value;
+
+/// For anything that does not answer. All are asked at once, so this is the most that doctor takes.
+const LIMIT: Duration = Duration::from_secs(4);
+pub const KUBELET_PORT: u16 = 10250;
+
+pub struct Evidence {
+    pub paths: Paths,
+    pub member: Option<Membership>,
+    /// The name that it has, or would join under.
+    pub node_name: String,
+    /// The URL of its apiserver, or of the one that it would join.
+    pub server: Option<String>,
+    pub socket: String,
+    pub socket_was_chosen: bool,
+    pub live_sockets: Vec<&'static str>,
+    pub kubelet: Option<Service>,
+    pub containerd: Option<Service>,
+    pub kubelet_flags: Vec<Flag>,
+    pub kubelet_config: Value,
+    pub kubelet_log: Vec<String>,
+    /// By whose environment it is.
+    pub environments: Vec<(&'static str, BTreeMap<String, String>)>,
+    pub port_holder: Option<Holder>,
+    pub runtime: Option<Result<Runtime>>,
+    pub sandboxes: Option<Vec<Pod>>,
+    pub packages: Option<Vec<Package>>,
+    pub database: Option<Result<Option<String>>>,
+    /// How far the node's clock is ahead of the apiserver's.
+    pub clock_offset: Option<Result<Option<SignedDuration>>>,
+    pub admission: Option<Result<Admission>>,
+    pub cluster_version: Option<Version>,
+    /// Null, if the cluster has none.
+    pub node: Option<Value>,
+    pub pods: Option<Vec<BoundPod>>,
+    pub links: BTreeSet<String>,
+    pub bridge_addresses: Vec<IpAddr>,
+    pub chains: Vec<(String, BTreeSet<String>)>,
+    pub unchecked: Vec<Unavailable>,
+}
+
+async fn in_time<T>(look: impl Future<Output = Result<T>>) -> Result<T> {
+    let late = |_| Err(Problem::new(Code::Timeout, format!("no answer within {} s", LIMIT.as_secs())));
+    tokio::time::timeout(LIMIT, look).await.unwrap_or_else(late)
+}
+
+async fn if_due<T>(look: Option<impl Future<Output = Result<T>>>) -> Option<Result<T>> {
+    Some(in_time(look?).await)
+}
+
+/// A socket file that nothing listens on is harmless.
+async fn live_sockets(paths: &Paths) -> Vec<&'static str> {
+    let mut live = Vec::new();
+    for socket in kubelet::USUAL_SOCKETS {
+        live.extend(tokio::net::UnixStream::connect(paths.join(socket)).await.ok().map(|_| socket));
+    }
+    live
+}
+
+/// A stopped process is known to be frozen, with no wait for its silence.
+async fn ask_runtime(host: &Host, socket: &str) -> (Result<Service>, Result<Runtime>, Option<Vec<Pod>>) {
+    let unit = in_time(host.services.state(Unit::Containerd)).await;
+    let pid = unit.as_ref().ok().and_then(|unit| unit.pid).filter(|_| socket.contains("containerd"));
+    if let Some(pid) = pid.filter(|pid| processes::is_stopped(&host.paths, *pid)) {
+        let detail = format!("the container runtime at {socket}: process {pid} is stopped");
+        return (unit, Err(Problem::new(Code::Timeout, detail)), None);
+    }
+    let (status, pods) = tokio::join!(host.runtime.status(socket), in_time(host.runtime.pods(socket)));
+    (unit, status, pods.ok())
+}
+
+impl Evidence {
+    pub async fn gather(host: &Host, request: &DoctorRequest, agent_name: Option<&str>) -> Self {
+        let (paths, join, is_root) = (&host.paths, request.join.as_ref(), host.paths.is_ours());
+        let member = kubelet::membership(paths).ok().flatten();
+        let hostname = nix::unistd::gethostname().unwrap_or_default().to_string_lossy().trim().to_lowercase();
+        let known_name = member.as_ref().map(|member| &*member.node_name).or(agent_name).unwrap_or(&hostname);
+        let node_name = join.and_then(|join| join.node_name.as_deref()).unwrap_or(known_name).to_owned();
+        let server = join.map(|join| format!("https://{}", join.discovery.endpoint));
+        let server = server.or(member.as_ref().map(|member| member.server.clone()));
+        let chosen = join.and_then(|join| join.cri_socket.clone());
+        let socket = chosen.clone().unwrap_or_else(|| kubelet::cri_socket(paths));
+
+        let clock = async |server: &String| {
+            Ok(host.apiserver.clock(server).await?.map(|there| Timestamp::now().duration_since(there)))
+        };
+        let log = async { Ok(host.services.logs(Unit::Kubelet, 200, false).await?.collect::<Vec<_>>().await) };
+        let environments = futures::future::try_join(
+            host.services.environment(Unit::Kubelet),
+            host.services.environment(Unit::Containerd),
+        );
+        let (
+            (containerd, runtime, sandboxes),
+            live_sockets,
+            unit,
+            arguments,
+            environments,
+            log,
+            packages,
+            database,
+            chains,
+            clock_offset,
+            admission,
+            version,
+            node,
+            pods,
+        ) = tokio::join!(
+            ask_runtime(host, &socket),
+            live_sockets(paths),
+            in_time(host.services.state(Unit::Kubelet)),
+            in_time(host.services.arguments(Unit::Kubelet)),
+            in_time(environments),
+            in_time(log),
+            in_time(host.packages.installed()),
+            in_time(host.packages.check()),
+            in_time(host.network.chains_by_backend()),
+            if_due(server.as_ref().map(clock)),
+            if_due(join.map(|join| host.apiserver.prove(&join.discovery, &join.token, &node_name))),
+            if_due(member.as_ref().map(|_| host.apiserver.version())),
+            if_due(member.as_ref().map(|member| host.apiserver.node(&member.node_name))),
+            if_due(member.as_ref().map(|member| host.apiserver.pods(&member.node_name))),
+        );
+
+        let mut unchecked = Vec::new();
+        let mut skip =
+            |part: &str, reason: &str| unchecked.push(Unavailable { part: part.into(), reason: reason.into() });
+        if !is_root {
+            skip("runtime, credentials and network", "they can be read only by root");
+        } else if server.is_none() {
+            skip("token, clock and proxy", "the machine is in no cluster; give a join line with --join");
+        }
+        let failures = [
+            ("services", unit.as_ref().err()),
+            ("kubelet flags", arguments.as_ref().err()),
+            ("environments", environments.as_ref().err()),
+            ("kubelet log", log.as_ref().err()),
+            ("packages", packages.as_ref().err()),
+            ("iptables", chains.as_ref().err()),
+            ("the Node", node.as_ref().and_then(|node| node.as_ref().err())),
+            ("the node's pods", pods.as_ref().and_then(|pods| pods.as_ref().err())),
+        ];
+        failures.iter().for_each(|(part, problem)| problem.iter().for_each(|problem| skip(part, &problem.detail)));
+
+        let (of_kubelet, of_containerd) = environments.unwrap_or_default();
+        let admitted_to = admission.as_ref().and_then(|admission| admission.as_ref().ok()?.cluster_version);
+        Self {
+            socket_was_chosen: chosen.is_some(),
+            port_holder: processes::listener(paths, KUBELET_PORT, unit.as_ref().ok().and_then(|unit| unit.pid)),
+            kubelet: unit.ok(),
+            containerd: containerd.ok(),
+            kubelet_flags: Flag::parse_all(arguments.unwrap_or_default().into_iter().map(|argument| argument.text)),
+            kubelet_config: files::read_yaml(&paths.kubelet_config()).ok().flatten().unwrap_or_default(),
+            kubelet_log: log.unwrap_or_default(),
+            environments: vec![
+                ("the kubelet", of_kubelet),
+                ("containerd", of_containerd),
+                ("the agent", processes::own_environment(paths)),
+                ("your shell", request.shell.clone()),
+            ],
+            runtime: is_root.then_some(runtime),
+            database: packages.is_ok().then_some(database),
+            packages: packages.ok(),
+            cluster_version: admitted_to.or(version.and_then(Result::ok).flatten()),
+            node: node.and_then(Result::ok),
+            pods: pods.and_then(Result::ok),
+            links: host.network.links().unwrap_or_default(),
+            bridge_addresses: host.network.bridge_addresses().unwrap_or_default(),
+            chains: chains.unwrap_or_default(),
+            paths: paths.clone(),
+            member,
+            node_name,
+            server,
+            socket,
+            live_sockets,
+            sandboxes,
+            clock_offset,
+            admission,
+            unchecked,
+        }
+    }
+
+    pub fn is_joined(&self) -> bool {
+        self.paths.kubeconfig().exists()
+    }
+
+    pub fn is_ready(&self) -> bool {
+        let conditions = self.node.iter().filter_map(|node| node["status"]["conditions"].as_array()).flatten();
+        conditions.into_iter().any(|condition| condition["type"] == "Ready" && condition["status"] == "True")
+    }
+
+    pub fn healthy_runtime(&self) -> Option<&Runtime> {
+        self.runtime.as_ref()?.as_ref().ok().filter(|runtime| runtime.ready)
+    }
+
+    /// A setting of the kubelet. Its flag overrides its file.
+    pub fn setting(&self, flag: &str, key: &str) -> Option<String> {
+        let in_file = || match &self.kubelet_config[key] {
+            Value::Null => None,
+            Value::String(text) => Some(text.clone()),
+            other => Some(other.to_string()),
+        };
+        self.kubelet_flags.iter().rfind(|found| found.name == flag).map(|found| found.value.clone()).or_else(in_file)
+    }
+
+    pub fn pod_ranges(&self) -> Vec<IpNet> {
+        let ranges = self.node.iter().filter_map(|node| node["spec"]["podCIDRs"].as_array()).flatten();
+        ranges.filter_map(|range| range.as_str()?.parse().ok()).collect()
+    }
+
+    pub fn package_version(&self, name: &str) -> Option<Version> {
+        Version::within(&self.packages.as_ref()?.iter().find(|package| package.name == name)?.version)
+    }
+}

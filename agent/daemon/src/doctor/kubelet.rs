@@ -1,0 +1,63 @@
+//! The kubelet, and what its log says.
+
+use std::{collections::BTreeMap, sync::LazyLock};
+
+use jiff::{SignedDuration, Timestamp};
+use nodeagent_proto::{ServiceAction, Unit, id};
+use regex::Regex;
+
+use super::{Cure, Evidence, Found};
+use crate::steps::service::{fatal_words, has_crashed};
+
+pub fn service(evidence: &Evidence) -> Vec<Found> {
+    // Until it has joined, a kubelet always crashes.
+    let Some(unit) = evidence.kubelet.as_ref().filter(|unit| unit.installed && evidence.is_joined()) else {
+        return Vec::new();
+    };
+    let (cure, mut found) = (|action| [Cure::Service(Unit::Kubelet, action)], Vec::new());
+    if has_crashed(unit) {
+        let seen = format!("the kubelet exits as soon as it starts: {}", fatal_words(&evidence.kubelet_log));
+        let remedy =
+            "correct what it names; its flags are in /etc/default/kubelet and /var/lib/kubelet/kubeadm-flags.env";
+        found.push(Found::error(id::KUBELET_CRASHING, seen, remedy));
+    } else if unit.state.starts_with("inactive") {
+        found.push(
+            Found::error(id::KUBELET_STOPPED, "the kubelet is stopped", "start it")
+                .cured_by(cure(ServiceAction::Start)),
+        );
+    }
+    if !unit.enabled {
+        found.push(
+            Found::warning(id::KUBELET_DISABLED, "the kubelet does not start at boot", "enable it")
+                .cured_by(cure(ServiceAction::Enable)),
+        );
+    }
+    found
+}
+
+/// The pod, and the kubelet's words.
+fn failed_pull(line: &str) -> Option<(&str, String)> {
+    static FAILURE: LazyLock<Regex> = LazyLock::new(|| {
+        let source = r#"Error syncing pod.*?((?:ErrImagePull|ImagePullBackOff|ErrImageNeverPull|failed to get sandbox image).*)" pod="([^"]+)""#;
+        Regex::new(source).expect("a constant")
+    });
+    let (_, [words, pod]) = FAILURE.captures(line)?.extract();
+    Some((pod, words.replace(['\\', '"'], "").chars().take(400).collect()))
+}
+
+pub fn image_pulls(evidence: &Evidence) -> Vec<Found> {
+    // The kubelet repeats itself every few seconds for as long as a pull fails.
+    let since = Timestamp::now() - SignedDuration::from_secs(45);
+    let is_recent = |line: &&String| {
+        line.split(' ').next().and_then(|time| time.parse::<Timestamp>().ok()).is_some_and(|time| time > since)
+    };
+    let mut failures: BTreeMap<_, _> =
+        evidence.kubelet_log.iter().filter(is_recent).filter_map(|line| failed_pull(line)).collect();
+    failures.retain(|name, _| evidence.pods.as_ref().is_none_or(|pods| pods.iter().any(|pod| pod.name == *name)));
+    let remedy = "check the image's name and pull secret, and that containerd reaches its registry";
+    failures
+        .iter()
+        .take(5)
+        .map(|(pod, words)| Found::warning(id::IMAGE_PULL_FAILING, format!("pod {pod}: {words}"), remedy))
+        .collect()
+}

@@ -1,0 +1,114 @@
+//! Naming the cause of a sick node. The evidence is gathered once, all at the same time, and each check is a function
+//! of it. A new check is one such function and a line in the list.
+
+mod bundle;
+mod evidence;
+mod host;
+mod join;
+mod kubeadm;
+mod kubelet;
+mod network;
+mod preflight;
+mod proxy;
+mod runtime;
+
+use std::path::PathBuf;
+
+pub use bundle::{bundle, scrub};
+pub use evidence::Evidence;
+pub use kubeadm::translate;
+use nodeagent_host::Host;
+use nodeagent_proto::{Diagnosis, DoctorRequest, Finding, Problem, ServiceAction, Severity, Unit};
+pub use preflight::{Purpose, preflight};
+
+type Check = fn(&Evidence) -> Vec<Found>;
+
+/// Causes before their symptoms.
+const CHECKS: [Check; 20] = [
+    join::clock,
+    join::certificate,
+    join::leftovers,
+    join::port,
+    join::admission,
+    proxy::intercepted,
+    runtime::health,
+    runtime::rivals,
+    runtime::cgroup_driver,
+    host::swap,
+    host::kernel_settings,
+    host::disk,
+    host::packages,
+    host::skew,
+    kubelet::service,
+    kubelet::image_pulls,
+    network::configuration,
+    network::addresses,
+    network::rival_links,
+    network::split_iptables,
+];
+
+/// A safe remedy. They are applied in this order.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Cure {
+    RepairPackages,
+    Hold,
+    EnableSysctl(&'static str),
+    EnableCri,
+    RestartRuntime,
+    ClearJoin,
+    RemoveFile(PathBuf),
+    RemoveLink(String),
+    CleanBackend(String),
+    ReleaseLeases(String),
+    Service(Unit, ServiceAction),
+    RestartPod(String),
+}
+
+pub struct Found {
+    pub finding: Finding,
+    pub cures: Vec<Cure>,
+}
+
+impl Found {
+    fn new(id: &str, severity: Severity, evidence: impl AsRef<str>, remedy: impl AsRef<str>) -> Self {
+        Self { finding: Finding::new(id, severity, evidence, remedy), cures: Vec::new() }
+    }
+
+    fn error(id: &str, evidence: impl AsRef<str>, remedy: impl AsRef<str>) -> Self {
+        Self::new(id, Severity::Error, evidence, remedy)
+    }
+
+    fn warning(id: &str, evidence: impl AsRef<str>, remedy: impl AsRef<str>) -> Self {
+        Self::new(id, Severity::Warning, evidence, remedy)
+    }
+
+    fn of(problem: &Problem) -> Option<Self> {
+        Finding::of(problem).map(|finding| Self { finding, cures: Vec::new() })
+    }
+
+    fn cured_by(mut self, cures: impl IntoIterator<Item = Cure>) -> Self {
+        self.cures.extend(cures);
+        self.finding.fixable = !self.cures.is_empty();
+        self
+    }
+}
+
+fn error_if(is_broken: bool) -> Severity {
+    if is_broken { Severity::Error } else { Severity::Warning }
+}
+
+pub fn check(evidence: &Evidence) -> Vec<Found> {
+    let mut found: Vec<_> = CHECKS.iter().flat_map(|check| check(evidence)).collect();
+    found.sort_by_key(|found| found.finding.severity);
+    found
+}
+
+/// Changes nothing. `agent_name` is the name that a join would use by default.
+pub async fn diagnose(host: &Host, request: &DoctorRequest, agent_name: Option<&str>) -> Diagnosis {
+    let evidence = Evidence::gather(host, request, agent_name).await;
+    Diagnosis {
+        findings: check(&evidence).into_iter().map(|found| found.finding).collect(),
+        node_name: evidence.member.map(|member| member.node_name),
+        unchecked: evidence.unchecked,
+    }
+}

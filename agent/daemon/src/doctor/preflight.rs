@@ -1,0 +1,52 @@
+//! Doctor's checks as the preflight of a join or an upgrade.
+
+use nodeagent_proto::{Plan, Problem, Severity, id};
+
+use super::{Evidence, check};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    Join,
+    InPlace,
+    Rejoin,
+}
+
+/// What the operation itself cures, or has a check of its own for.
+fn is_beside_the_point(id: &str, purpose: Purpose) -> bool {
+    match id {
+        id::DPKG_BROKEN
+        | id::DPKG_LOCKED
+        | id::HOLDS_MISSING
+        | id::PACKAGE_BROKEN
+        | id::VERSION_SKEW
+        | id::KUBELET_STOPPED => purpose != Purpose::Join,
+        id::JOIN_LEFTOVERS | id::JOIN_UNFINISHED | id::KUBELET_CERTIFICATE_EXPIRED | id::BRIDGE_ADDRESS_STALE => {
+            purpose == Purpose::Rejoin
+        }
+        _ => false,
+    }
+}
+
+/// Errors that an upgrade may be the cure for, or that pass by themselves, as just after a boot.
+const ONLY_WARN: [&str; 5] =
+    [id::KUBELET_CRASHING, id::CNI_NOT_INITIALIZED, id::NODE_MISSING, id::DISK_LOW, id::IPAM_LEASES_LEAKED];
+
+pub fn preflight(plan: &mut Plan, evidence: &Evidence, purpose: Purpose, ignored: &[String]) {
+    if let Some(unknown) = ignored.iter().find(|id| !id::ALL.contains(&&***id)) {
+        plan.blockers.push(Problem::invalid(
+            format!("there is no finding {unknown:?} to ignore"),
+            "give an id as `nodeagent doctor` prints it",
+        ));
+    }
+    for finding in check(evidence)
+        .into_iter()
+        .map(|found| found.finding)
+        .filter(|finding| !is_beside_the_point(&finding.id, purpose))
+    {
+        if finding.severity == Severity::Error && !ONLY_WARN.contains(&&*finding.id) && !ignored.contains(&finding.id) {
+            plan.blockers.push(finding.into_blocker());
+        } else {
+            plan.warnings.push(format!("{} [{}]", finding.evidence, finding.id));
+        }
+    }
+}

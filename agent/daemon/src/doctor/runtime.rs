@@ -1,0 +1,73 @@
+//! The container runtime.
+
+use nodeagent_host::runtime::containerd;
+use nodeagent_proto::{Code, Version, id};
+
+use super::{Cure, Evidence, Found, error_if};
+
+const READ_THE_LOG: &str = "read `nodeagent logs containerd` for this node";
+
+pub fn health(evidence: &Evidence) -> Vec<Found> {
+    let unit = evidence.containerd.as_ref().filter(|unit| unit.installed && evidence.socket.contains("containerd"));
+    // It leaves running containers alone.
+    let restart = unit.map(|_| Cure::RestartRuntime);
+    vec![match &evidence.runtime {
+        None => return Vec::new(),
+        Some(Ok(runtime)) if runtime.ready => return Vec::new(),
+        Some(Ok(runtime)) => Found::error(id::RUNTIME_DOWN, format!("{} is not ready: {}", runtime.name, runtime.messages.join("; ")), READ_THE_LOG),
+        Some(Err(problem)) if problem.code == Code::Timeout => Found::error(id::RUNTIME_FROZEN, &problem.detail, "restart it").cured_by(restart),
+        Some(Err(problem)) if !problem.detail.contains("unknown service") => {
+            let state = unit.map(|unit| format!("; containerd.service is {}", unit.state)).unwrap_or_default();
+            Found::error(id::RUNTIME_DOWN, format!("{problem}{state}"), "start it").cured_by(restart)
+        }
+        Some(Err(_)) if containerd::cri_is_disabled(&evidence.paths) => Found::error(
+            id::CRI_DISABLED,
+            "containerd runs, but disabled_plugins in /etc/containerd/config.toml turns off CRI, as Docker's package does",
+            "take CRI out of that list, and restart containerd",
+        )
+        .cured_by(restart.map(|restart| [Cure::EnableCri, restart]).into_iter().flatten()),
+        Some(Err(problem)) => Found::error(
+            id::CRI_FAILED_TO_LOAD,
+            format!("{problem}; its CRI plugin is not disabled in config.toml, so it failed to load, or the file has changed since"),
+            format!("{READ_THE_LOG}, at \"failed to load plugin\"; the old key systemd_cgroup is a common cause"),
+        ),
+    }]
+}
+
+pub fn rivals(evidence: &Evidence) -> Vec<Found> {
+    if evidence.live_sockets.len() < 2 || evidence.socket_was_chosen {
+        return Vec::new();
+    }
+    let seen = format!("several runtimes listen, so kubeadm will not choose: {}", evidence.live_sockets.join(", "));
+    let (is_joined, socket) = (evidence.is_joined(), &evidence.socket);
+    let remedy = if is_joined {
+        format!("the kubelet uses {socket}; stop the others")
+    } else {
+        "stop all but one, or join with --cri-socket".into()
+    };
+    vec![Found::new(id::RUNTIME_AMBIGUOUS, error_if(!is_joined), seen, remedy)]
+}
+
+pub fn cgroup_driver(evidence: &Evidence) -> Vec<Found> {
+    let Some((runtime, theirs)) =
+        evidence.healthy_runtime().and_then(|runtime| Some((runtime, runtime.cgroup_driver.as_ref()?)))
+    else {
+        return Vec::new();
+    };
+    let kubelet_follows_runtime = Version::within(&runtime.version).is_some_and(|version| version.major >= 2)
+        && evidence.package_version("kubelet").is_some_and(|version| version.series() >= (1, 31));
+    // kubeadm writes systemd; the kubelet's own default is the other.
+    let default = if evidence.is_joined() { "cgroupfs" } else { "systemd" };
+    let ours = evidence.setting("cgroup-driver", "cgroupDriver").unwrap_or(default.into());
+    if kubelet_follows_runtime || ours == *theirs {
+        return Vec::new();
+    }
+    let seen = format!(
+        "the kubelet's cgroup driver is {ours}, but containerd's default runtime uses {theirs}, which can keep pods restarting"
+    );
+    let remedy = format!(
+        "drain the node, set SystemdCgroup = {} in that runtime's options table in /etc/containerd/config.toml, and reboot",
+        ours == "systemd"
+    );
+    vec![Found::warning(id::CGROUP_DRIVER_MISMATCH, seen, remedy)]
+}

@@ -1,0 +1,179 @@
+//! Repairs to the pod network of a node that stays in its cluster.
+
+use std::time::Duration;
+
+use nodeagent_engine::{Action, Notes, StepResult};
+use nodeagent_host::{Host, files, kubelet, network::cni::Leases};
+use nodeagent_proto::{Effect, Problem, Result};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::{DONE, MINUTE, Machine, patiently};
+
+#[derive(Serialize, Deserialize)]
+pub struct RemoveLinks {
+    pub links: Vec<String>,
+}
+
+impl Action for RemoveLinks {
+    type Context = Machine;
+    const NAME: &'static str = "remove-links";
+
+    fn summary(&self) -> String {
+        format!("Remove the links {}", self.links.join(", "))
+    }
+
+    fn effect(&self) -> Effect {
+        Effect::Destroys
+    }
+
+    fn deadline(&self) -> Duration {
+        MINUTE
+    }
+
+    async fn run(&self, machine: &Machine, _: &Notes) -> StepResult {
+        for link in &self.links {
+            machine.host.network.remove_link(link).await?;
+        }
+        DONE
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct CleanBackend {
+    pub backend: String,
+}
+
+impl Action for CleanBackend {
+    type Context = Machine;
+    const NAME: &'static str = "clean-backend";
+
+    fn summary(&self) -> String {
+        format!("Back up, then remove Kubernetes' chains from {}", self.backend)
+    }
+
+    fn effect(&self) -> Effect {
+        Effect::Destroys
+    }
+
+    fn deadline(&self) -> Duration {
+        MINUTE * 5
+    }
+
+    async fn run(&self, machine: &Machine, _: &Notes) -> StepResult {
+        let backup = machine.back_up("network", async |dir| machine.host.network.back_up(dir).await).await?;
+        machine.host.network.clean_backend(&self.backend).await?;
+        Ok(json!({"backup": backup}))
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ReleaseLeases {
+    pub network: String,
+}
+
+impl Action for ReleaseLeases {
+    type Context = Machine;
+    const NAME: &'static str = "release-leases";
+
+    fn summary(&self) -> String {
+        format!("Release the addresses of network {} that no pod holds", self.network)
+    }
+
+    fn effect(&self) -> Effect {
+        Effect::Changes
+    }
+
+    fn deadline(&self) -> Duration {
+        MINUTE * 2
+    }
+
+    async fn run(&self, Machine { host, .. }: &Machine, notes: &Notes) -> StepResult {
+        let Some(leases) = Leases::of(&host.paths, &self.network).filter(|leases| leases.dir().exists()) else {
+            return DONE;
+        };
+        let socket = kubelet::cri_socket(&host.paths);
+        super::service::wait_for_runtime(host, &socket, notes).await?;
+        let _lock = leases.lock().await?;
+        let sandboxes: Vec<_> = host.runtime.pods(&socket).await?.into_iter().map(|pod| pod.id).collect();
+        leases.orphans(&sandboxes)?.iter().try_for_each(|lease| files::remove(lease))?;
+        DONE
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct RestartPods {
+    /// Each as `NAMESPACE/NAME`.
+    pub pods: Vec<String>,
+}
+
+impl Action for RestartPods {
+    type Context = Machine;
+    const NAME: &'static str = "restart-pods";
+
+    fn summary(&self) -> String {
+        format!("Restart {} in place", self.pods.join(", "))
+    }
+
+    fn effect(&self) -> Effect {
+        Effect::Disrupts
+    }
+
+    fn deadline(&self) -> Duration {
+        MINUTE * 5
+    }
+
+    /// The kubelet starts each again from its init containers, which is where a CNI writes its files.
+    async fn run(&self, Machine { host, .. }: &Machine, notes: &Notes) -> StepResult {
+        let socket = kubelet::cri_socket(&host.paths);
+        super::service::wait_for_runtime(host, &socket, notes).await?;
+        let mut pods = host.runtime.pods(&socket).await?;
+        pods.retain(|pod| self.pods.contains(&pod.name));
+        futures::future::try_join_all(pods.iter().map(|pod| host.runtime.remove_pod(&socket, pod))).await?;
+        DONE
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct AwaitNetwork {}
+
+/// A sandbox is up only if the CNI gave it a network.
+async fn check_network(host: &Host) -> Result<()> {
+    let (socket, member) = (kubelet::cri_socket(&host.paths), kubelet::membership(&host.paths)?);
+    let name = member.map(|member| member.node_name).unwrap_or_default();
+    let (runtime, sandboxes, pods) =
+        tokio::try_join!(host.runtime.status(&socket), host.runtime.pods(&socket), host.apiserver.pods(&name))?;
+    for pod in pods.iter().filter(|pod| pod.is_running) {
+        let is_infrastructure = pod.uses_host_network && pod.daemonset.is_some();
+        let mut own = sandboxes.iter().filter(|sandbox| sandbox.name == pod.name && sandbox.is_up);
+        if !own.any(|sandbox| !is_infrastructure || !sandbox.running_containers.is_empty()) {
+            return Err(Problem::failed(format!("pod {} is not back yet", pod.name)));
+        }
+    }
+    if runtime.network_ready { Ok(()) } else { Err(Problem::failed(runtime.messages.join("; "))) }
+}
+
+impl Action for AwaitNetwork {
+    type Context = Machine;
+    const NAME: &'static str = "await-network";
+
+    fn summary(&self) -> String {
+        "Wait until the CNI is ready and every pod has its network again".into()
+    }
+
+    fn effect(&self) -> Effect {
+        Effect::None
+    }
+
+    fn deadline(&self) -> Duration {
+        MINUTE * 5
+    }
+
+    async fn run(&self, machine: &Machine, notes: &Notes) -> StepResult {
+        let back = patiently(MINUTE * 3, notes, || check_network(&machine.host)).await;
+        back.map_err(|problem| {
+            problem.during("the pod network has not come back").remedy("run `nodeagent doctor` on this node")
+        })?;
+        DONE
+    }
+}

@@ -1,0 +1,130 @@
+//! Kernel settings, modules and swap: as they are now, and as the next boot will have them.
+
+use std::{collections::BTreeMap, path::PathBuf};
+
+use nodeagent_proto::{Context, Result};
+
+use crate::{Paths, files};
+
+pub const FORWARDING: &str = "net.ipv4.ip_forward";
+pub const BRIDGE_NETFILTER: &str = "net.bridge.bridge-nf-call-iptables";
+/// procps applies this after every directory, so no file of ours can override it.
+pub const LAST_SYSCTL_FILE: &str = "/etc/sysctl.conf";
+const OUR_SYSCTL_FILE: &str = "/etc/sysctl.d/zz-nodeagent.conf";
+
+fn text(paths: &Paths, file: impl AsRef<std::path::Path>) -> String {
+    files::read_text(&paths.follow(file)).ok().flatten().unwrap_or_default()
+}
+
+fn live_lines(text: &str) -> impl DoubleEndedIterator<Item = &str> {
+    text.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with(['#', ';']))
+}
+
+/// A `.d` directory's files in the order that they apply. One in `/etc` hides its namesakes.
+fn drop_ins(paths: &Paths, name: &str) -> Vec<PathBuf> {
+    let mut found = BTreeMap::new();
+    for dir in ["/lib", "/usr/lib", "/usr/local/lib", "/run", "/etc"].map(|top| PathBuf::from(top).join(name)) {
+        let names = files::list(&paths.join(&dir)).unwrap_or_default().into_iter().map(|path| files::name_of(&path));
+        found.extend(names.filter(|name| name.ends_with(".conf")).map(|name| (name.clone(), dir.join(name))));
+    }
+    found.into_values().collect()
+}
+
+fn live_file(paths: &Paths, key: &str) -> PathBuf {
+    paths.join("proc/sys").join(key.replace('.', "/"))
+}
+
+/// `None` if the kernel has no such setting.
+pub fn sysctl(paths: &Paths, key: &str) -> Option<String> {
+    files::read_text(&live_file(paths, key)).ok()?.map(|value| value.trim().to_owned())
+}
+
+fn assigned<'a>(text: &'a str, key: &str) -> Option<&'a str> {
+    let is_key = |name: &str| {
+        let name = name.trim().trim_start_matches('-').replace('/', ".");
+        name == key || (key == FORWARDING && name == "net.ipv4.conf.all.forwarding")
+    };
+    let (_, value) = live_lines(text).filter_map(|line| line.split_once('=')).rfind(|(name, _)| is_key(name))?;
+    value.split(['#', ' ', '\t']).find(|word| !word.is_empty())
+}
+
+/// The value, and the file that wins.
+pub fn sysctl_at_boot(paths: &Paths, key: &str) -> Option<(String, PathBuf)> {
+    let in_order = drop_ins(paths, "sysctl.d").into_iter().chain([LAST_SYSCTL_FILE.into()]);
+    in_order.rev().find_map(|file| Some((assigned(&text(paths, &file), key)?.to_owned(), file)))
+}
+
+/// Turns a setting on, now and at every boot. No other file is edited.
+pub fn enable_sysctl(paths: &Paths, key: &str) -> Result<()> {
+    if sysctl_at_boot(paths, key).is_none_or(|(value, _)| value != "1") {
+        let (before, line) = (text(paths, OUR_SYSCTL_FILE), format!("{key} = 1"));
+        let lines: Vec<_> = before.lines().filter(|kept| *kept != line).chain([&*line, ""]).collect();
+        files::write(&paths.join(OUR_SYSCTL_FILE), lines.join("\n"), 0o644)?;
+    }
+    std::fs::write(live_file(paths, key), "1").context(format!("setting {key}"))
+}
+
+/// Whether a module that is loaded now would be missing after a reboot. One that is built in is not listed as loaded.
+pub fn module_is_lost_at_boot(paths: &Paths, module: &str) -> bool {
+    let names_it = |file: PathBuf| {
+        live_lines(&text(paths, file))
+            .any(|line| line.split_whitespace().next().is_some_and(|name| name.replace('-', "_") == module))
+    };
+    names_it("/proc/modules".into())
+        && !drop_ins(paths, "modules-load.d").into_iter().chain(["/etc/modules".into()]).any(names_it)
+}
+
+pub fn active_swap(paths: &Paths) -> Vec<String> {
+    text(paths, "/proc/swaps")
+        .lines()
+        .skip(1)
+        .filter_map(|line| line.split_whitespace().next())
+        .map(Into::into)
+        .collect()
+}
+
+/// Where swap is set to come from at the next boot.
+pub fn swap_at_boot(paths: &Paths) -> Vec<String> {
+    let units = paths.join("etc/systemd/system");
+    if std::fs::read_link(units.join("swap.target")).is_ok_and(|target| target.ends_with("dev/null")) {
+        return Vec::new();
+    }
+    let fstab = text(paths, "/etc/fstab");
+    let in_fstab = live_lines(&fstab).filter_map(|line| match line.split_whitespace().collect::<Vec<_>>()[..] {
+        [_, _, _, options, ..] if options.split(',').any(|option| option == "noauto") => None,
+        [device, _, "swap", ..] => Some(format!("{device} in /etc/fstab")),
+        _ => None,
+    });
+    let wanted = ["swap", "multi-user"].map(|target| files::list(&units.join(format!("{target}.target.wants"))));
+    let wanted = wanted.into_iter().flatten().flatten().map(|unit| files::name_of(&unit));
+    let is_swap =
+        |unit: &String| unit.ends_with(".swap") || ["zramswap.service", "dphys-swapfile.service"].contains(&&**unit);
+    let generator = ["/etc", "/usr/lib"].map(|top| format!("{top}/systemd/zram-generator.conf")).into_iter();
+    let generator = generator.into_iter().find(|file| paths.join(file).symlink_metadata().is_ok());
+    let zram = generator.filter(|file| live_lines(&text(paths, file)).any(|line| line.starts_with("[zram")));
+    in_fstab
+        .chain(wanted.filter(is_swap).map(|unit| format!("the unit {unit}")))
+        .chain(zram.map(|file| format!("zram in {file}")))
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn the_last_live_assignment_wins_however_it_is_spelt(
+            before in "[ -~\n]{0,60}",
+            line in r"[ \t]{0,2}-?net[./]ipv4[./](ip_forward|conf\.all\.forwarding) {0,2}= {0,2}0( # why)?\r?",
+            after in r"(\n[#;] ?net\.ipv4\.ip_forward=1|\nnet\.ipv4\.ip_forward_use_pmtu=1){0,2}",
+        ) {
+            let text = format!("{before}\n{line}{after}");
+            prop_assert_eq!(assigned(&text, FORWARDING), Some("0"));
+        }
+    }
+}

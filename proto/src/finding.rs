@@ -1,0 +1,136 @@
+//! What doctor finds.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Code, Discovery, Problem, Token, Unavailable, redact};
+
+macro_rules! ids {
+    ($($name:ident = $id:literal,)*) => {
+        /// Every finding's id. Programs match on these, so none is ever renamed.
+        pub mod id {
+            $(pub const $name: &str = $id;)*
+            pub const ALL: &[&str] = &[$($id),*];
+        }
+    };
+}
+
+ids! {
+    JOIN_LEFTOVERS = "join-leftovers",
+    JOIN_UNFINISHED = "join-unfinished",
+    PORT_IN_USE = "port-in-use",
+    NODE_NAME_TAKEN = "node-name-taken",
+    TOKEN_INVALID = "token-invalid",
+    CA_HASH_MISMATCH = "ca-hash-mismatch",
+    APISERVER_UNREACHABLE = "apiserver-unreachable",
+    PROXY_INTERCEPTS = "proxy-intercepts",
+    CLOCK_SKEW = "clock-skew",
+    KUBELET_CERTIFICATE_EXPIRED = "kubelet-certificate-expired",
+    NODE_MISSING = "node-missing",
+    RUNTIME_DOWN = "runtime-down",
+    RUNTIME_FROZEN = "runtime-frozen",
+    CRI_DISABLED = "cri-disabled",
+    CRI_FAILED_TO_LOAD = "cri-failed-to-load",
+    RUNTIME_AMBIGUOUS = "runtime-ambiguous",
+    CGROUP_DRIVER_MISMATCH = "cgroup-driver-mismatch",
+    IMAGE_PULL_FAILING = "image-pull-failing",
+    KUBELET_CRASHING = "kubelet-crashing",
+    KUBELET_STOPPED = "kubelet-stopped",
+    KUBELET_DISABLED = "kubelet-disabled",
+    SWAP_ON = "swap-on",
+    SWAP_AT_BOOT = "swap-at-boot",
+    FORWARDING_OFF = "forwarding-off",
+    FORWARDING_OFF_AT_BOOT = "forwarding-off-at-boot",
+    BRIDGE_NETFILTER_OFF = "bridge-netfilter-off",
+    BRIDGE_NETFILTER_OFF_AT_BOOT = "bridge-netfilter-off-at-boot",
+    DISK_LOW = "disk-low",
+    VERSION_SKEW = "version-skew",
+    HOLDS_MISSING = "holds-missing",
+    DPKG_BROKEN = "dpkg-broken",
+    DPKG_LOCKED = "dpkg-locked",
+    PACKAGE_BROKEN = "package-broken",
+    CNI_NOT_INITIALIZED = "cni-not-initialized",
+    CNI_STALE_CONFIG = "cni-stale-config",
+    CNI_PLUGIN_MISSING = "cni-plugin-missing",
+    BRIDGE_ADDRESS_STALE = "bridge-address-stale",
+    IPAM_LEASES_LEAKED = "ipam-leases-leaked",
+    CNI_RIVAL_LINKS = "cni-rival-links",
+    IPTABLES_SPLIT = "iptables-split",
+    AGENT_UNREACHABLE = "agent-unreachable",
+    NODE_CONDITION = "node-condition",
+    POD_STUCK = "pod-stuck",
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Severity {
+    /// Breaks the node now, or will break its join.
+    Error,
+    /// Will break it later, or may.
+    Warning,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Finding {
+    pub id: String,
+    pub severity: Severity,
+    pub evidence: String,
+    pub remedy: String,
+    /// Whether the `fix` operation cures it.
+    pub fixable: bool,
+}
+
+impl Finding {
+    pub fn new(id: &str, severity: Severity, evidence: impl AsRef<str>, remedy: impl AsRef<str>) -> Self {
+        Self {
+            id: id.into(),
+            severity,
+            evidence: redact(evidence.as_ref()),
+            remedy: redact(remedy.as_ref()),
+            fixable: false,
+        }
+    }
+
+    /// The finding that a problem stands for, if any.
+    pub fn of(problem: &Problem) -> Option<Self> {
+        let id = problem.finding.as_deref()?;
+        Some(Self::new(id, Severity::Error, &problem.detail, problem.remedy.as_deref().unwrap_or_default()))
+    }
+
+    pub fn into_blocker(self) -> Problem {
+        let shortcut = if self.fixable { "; `nodeagent doctor --fix` does that" } else { "" };
+        Problem::new(Code::Blocked, self.evidence).remedy(self.remedy + shortcut).finding(&self.id)
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Diagnosis {
+    /// The name that the machine has in its cluster, if it has joined one.
+    pub node_name: Option<String>,
+    /// Errors first.
+    pub findings: Vec<Finding>,
+    /// What could not be looked at, and why.
+    pub unchecked: Vec<Unavailable>,
+}
+
+/// A join to check the machine for.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct IntendedJoin {
+    pub discovery: Discovery,
+    pub token: Token,
+    #[serde(default)]
+    pub node_name: Option<String>,
+    #[serde(default)]
+    pub cri_socket: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct DoctorRequest {
+    pub join: Option<IntendedJoin>,
+    /// Proxy variables of a shell on the machine, in which someone would run kubeadm.
+    pub shell: BTreeMap<String, String>,
+}
