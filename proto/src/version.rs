@@ -139,6 +139,17 @@ mod tests {
         assert_eq!(select("1.3.x"), ["1.3.2-1.1"]);
     }
 
+    proptest::proptest! {
+        #![proptest_config(proptest::test_runner::Config { rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn a_request_selects_its_own_patch_and_survives_storage(minor in 0..99u32, patch in 0..99u32, other in 0..99u32, lead in " ?v?") {
+            let request: VersionRequest = format!("{lead}1.{minor}.{patch}\r\n").parse()?;
+            assert_eq!(request.matches(&format!("1.{minor}.{other}-1.1")), other == patch);
+            assert_eq!(request.to_string().parse(), Ok(request));
+        }
+    }
+
     #[test]
     fn other_text_is_refused() {
         for text in ["", "latest", "1", "1.32.", "1.32.3; reboot", "1.32-1.1", "-1.32.3", "1.99999999999"] {

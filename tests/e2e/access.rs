@@ -22,7 +22,7 @@ fn each_identity_gets_its_role_and_a_wrong_one_gets_nothing() {
         ("operator", "etcd snapshot cp --out etcd.db", 1, "needs the admin role"),
         ("other-fleet", "status w2", 1, "fleet"),
         ("forged", "status w2", 1, "belongs to fleet"),
-        ("node", "status w2", 1, "node"),
+        ("node", "status w2", 1, "refused your certificate"),
         ("nowhere", "status w2", 1, "there is no identity in nowhere"),
     ] {
         lab.run(&format!("NODEAGENT_HOME={identity} nodeagent {command}")).exits(code).says(message);

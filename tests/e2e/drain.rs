@@ -51,8 +51,11 @@ fn a_drain_warns_refuses_and_then_evicts_as_kubectl_does() {
     lab.run(&format!("{drain} --yes")).exits(3).says("disruption budget default/db can never allow the drain");
     assert!(!lab.is_cordoned("w2"));
 
-    lab.run("kubectl delete pdb db").ok();
-    lab.run(&format!("{drain} --yes")).exits(0).says("w2 drained: 3 pods removed");
+    lab.run(&format!("{drain} --yes --wait-for-budgets --pod-selector app=db --timeout 1s"))
+        .exits(1)
+        .says("default/db-0: The disruption budget");
+    lab.run(&format!("{drain} --yes --pod-selector app!=db")).exits(0).says("w2 drained: 2 pods removed");
+    lab.run(&format!("{drain} --yes --disable-eviction")).exits(0).says("w2 drained: 1 pods removed");
     assert_eq!(lab.run("kubectl get pods --field-selector spec.nodeName=w2 -o name").ok(), "");
     lab.run("nodeagent nodes w2").exits(0).says("Ready, cordoned");
     lab.run("nodeagent cordon w2").exits(0).says("already cordoned");

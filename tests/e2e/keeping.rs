@@ -14,6 +14,9 @@ const LOCAL_TOUCHES: &str = r#"
     echo KUBELET_EXTRA_ARGS=--v=1 >/etc/default/kubelet
     echo '{"cniVersion": "1.0.0", "name": "lo", "type": "loopback"}' >/etc/cni/net.d/99-by-hand.conf
     mkdir /var/lib/kubelet/seccomp; echo '{}' >/var/lib/kubelet/seccomp/app.json
+    echo '10.77.0.10 kubernetes' >>/etc/hosts; sed -i s/10.77.0.10/kubernetes/ /etc/kubernetes/kubelet.conf
+    sed -i 's/="/="--hostname-override=w1 /' /var/lib/kubelet/kubeadm-flags.env
+    hostname Gateway-7; echo '127.0.0.1 Gateway-7' >>/etc/hosts
     systemctl restart kubelet"#;
 
 #[test]
@@ -28,8 +31,13 @@ fn static_pods_settings_flags_and_cni_files_survive_both_strategies() {
         assert_eq!(lab.on("w1", files).ok(), before);
         assert_eq!(lab.get("node w1")["status"]["capacity"]["pods"], "57");
         lab.on("w1", "ps -o args= -C kubelet").says("--node-ip=10.77.0.11").says("--v=1");
+        lab.run("nodeagent status w1").says("worker w1 of https://kubernetes:6443");
         eventually("the static pod runs", || lab.on("w1", "pgrep -fx 'sleep 9999'").code == 0);
     }
+    lab.run(&format!("{IN_PLACE} --again --cluster-kubelet-config --no-probe"))
+        .exits(0)
+        .says("settings are dropped: maxPods");
+    assert_eq!(lab.get("node w1")["status"]["capacity"]["pods"], "110");
     // Archives hold keys.
     assert_eq!(
         lab.on("w1", "stat -c '%a %U' /var/lib/nodeagent; ls /var/lib/nodeagent/restore | wc -l").ok(),
@@ -40,15 +48,24 @@ fn static_pods_settings_flags_and_cni_files_survive_both_strategies() {
 #[test]
 fn a_dropped_flag_and_a_full_disk_are_found_before_the_cordon() {
     let lab = Lab::with_worker("1.29.4");
-    let (packages, node) = (lab.packages("w1"), lab.get("node w1"));
+    let packages = lab.packages("w1");
     lab.on("w1", "echo KUBELET_EXTRA_ARGS=--keep-terminated-pod-volumes=false >/etc/default/kubelet").ok();
     let refused = lab.run(REJOIN).exits(3).says("remove --keep-terminated-pod-volumes=false from /etc/default/kubelet");
     assert!(!refused.stderr.contains("Cordon the node"), "{refused}");
 
-    lab.on("w1", "rm /etc/default/kubelet; mount -t tmpfs -o size=30m tmpfs /var/cache/nodeagent").ok();
+    lab.on(
+        "w1",
+        "rm /etc/default/kubelet; echo 'featureGates: {APIPriorityAndFairness: true}' >>/var/lib/kubelet/config.yaml",
+    )
+    .ok();
+    lab.run(REJOIN).exits(3).says("APIPriorityAndFairness=true from /var/lib/kubelet/config.yaml");
+    lab.on("w1", "mkdir /var/lib/kubelet/own; mount -t tmpfs tmpfs /var/lib/kubelet/own").ok();
+    lab.run(REJOIN).exits(3).says("/var/lib/kubelet/own is a mount of its own");
+
+    lab.on("w1", "umount /var/lib/kubelet/own; mount -t tmpfs -o size=30m tmpfs /var/cache/nodeagent").ok();
     lab.run(REJOIN).exits(3).says("the disk that holds /var/cache/nodeagent has").says("free space");
     assert_eq!(lab.packages("w1"), packages);
-    assert_eq!(lab.get("node w1")["spec"], node["spec"]);
+    assert!(!lab.is_cordoned("w1"));
     lab.assert_nothing_is_left_over();
 }
 

@@ -3,11 +3,13 @@
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
 mod access;
+mod doctor;
 mod drain;
 mod etcd;
 mod host;
 mod keeping;
 mod membership;
+mod network;
 mod packages;
 mod resume;
 mod rollback;

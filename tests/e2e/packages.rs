@@ -74,6 +74,7 @@ fn locks_prompts_hooks_and_translations_do_not_get_in_the_way() {
     )
     .ok();
     let mut pinning = lab.spawn(&pin_command("1.32.3"));
+    lab.on("w1", "nodeagent doctor").exits(4).says("dpkg-locked").says("(python3)");
     pinning.wait_for("(python3), which holds dpkg's lock");
     lab.on("w1", "systemctl is-active lock; systemctl stop lock").ok();
     pinning.wait().exits(0);

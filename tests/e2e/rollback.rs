@@ -64,8 +64,13 @@ fn a_failed_join_is_rolled_back_and_the_judge_misses_only_the_upgrade() {
 fn a_node_that_is_ready_with_a_dead_pod_network_is_rolled_back() {
     let lab = Lab::with_worker("1.32.2");
     let before = state(&lab);
+    let block = "iptables -t raw -A PREROUTING -i eth0 -d 10.244.0.0/16 -j DROP";
+    // One that was so from the start is refused, since neither an upgrade nor its rollback could be verified.
+    lab.on("w1", block).ok();
+    lab.run(&format!("{REJOIN} --verify-timeout 3s")).exits(3).says("add --no-probe");
+    lab.on("w1", "iptables -t raw -F").ok();
     let mut client = lab.start_held(&format!("{REJOIN} --verify-timeout 20s"), "verify");
-    lab.on("w1", "iptables -t raw -A PREROUTING -i eth0 -d 10.244.0.0/16 -j DROP").ok();
+    lab.on("w1", block).ok();
     lab.hold("undo:restore");
     lab.release("verify");
     lab.wait_until_held(&mut client, "undo:restore");
@@ -85,6 +90,8 @@ fn no_rollback_leaves_the_node_for_inspection_until_it_is_asked_for() {
         .says("stays cordoned")
         .says("nodeagent rollback w1");
     lab.run("nodeagent status w1").exits(0).says("HALF-INSTALLED").says("not joined");
+    lab.run("nodeagent doctor w1").exits(4).says("package-broken");
+    assert_eq!(lab.on("w1", "apt-mark showhold").ok(), "kubeadm\nkubectl\nkubelet");
     lab.run("nodeagent rollback w1 --yes").exits(0);
     assert_is_back(&lab, &before, "1.31.4");
 

@@ -39,14 +39,14 @@ fn place(step: &str, inner: Option<&str>, middle: Option<Middle>) -> Place {
 struct Job {
     flags: &'static str,
     versions: [&'static str; 2],
-    /// The driver's steps to sweep; all, if empty.
+    /// The steps to sweep; all, if empty.
     only: &'static [&'static str],
 }
 
 const REJOIN: Job = Job { flags: "--strategy rejoin", versions: ["1.31.4", "1.32.3"], only: &[] };
 const IN_PLACE: Job = Job { flags: "--strategy in-place", versions: ["1.32.2", "1.32.3"], only: &[] };
 const RECREATE: Job =
-    Job { flags: "--strategy rejoin --recreate-node --clean-network", only: &["recreate-node", "replace"], ..REJOIN };
+    Job { flags: "--strategy rejoin --recreate-node --clean-network", only: &["recreate-node", "replace", "clean-network", "join"], ..REJOIN };
 
 impl Job {
     /// The command that takes `w1` to the version that it is not at, and that version.
@@ -71,7 +71,7 @@ impl Job {
                 places.extend([None].into_iter().chain(middles).map(|middle| place(&id, Some(&inner), middle)));
             }
         }
-        places.retain(|Place(step, ..)| self.only.is_empty() || self.only.contains(&&**step));
+        places.retain(|Place(step, inner, _)| self.only.is_empty() || self.only.contains(&&**inner.as_ref().unwrap_or(step)));
         places
     }
 }
@@ -122,7 +122,7 @@ fn interrupt(lab: &Lab, job: &Job, way: Way, at: &Place) {
     let _ = writeln!(std::io::stderr(), "sweep: {} | {way:?} | {at:?} | {verdict:?}", job.flags);
     ran.exits(0);
     // Pods that are serving die with the power, whatever tool is running, and so do the requests sent to them.
-    let was_serving = ["snapshot", "mint-token", "prepare", "cordon", "drain"].contains(&&*at.0);
+    let was_serving = ["baseline", "snapshot", "mint-token", "prepare", "cordon", "drain"].contains(&&*at.0);
     let unavoidable = |loss: &String| way == Way::PowerCut && was_serving && loss == "requests";
     assert!(verdict.lost.iter().all(unavoidable), "{verdict:?}");
     lab.assert_nothing_is_left_over();

@@ -43,6 +43,7 @@ pub fn options(kind: &str) -> Options {
         no_rollback: false,
         cluster_kubelet_config: false,
         again: false,
+        ignore_findings: Vec::new(),
     }
 }
 

@@ -1,1 +1,72 @@
+//! What released versions stored still opens, whole. The fixtures were written by real nodes in the lab.
 
+use std::{fs, path::PathBuf};
+
+use nodeagent_daemon::{Config, RestorePoint};
+use nodeagent_engine::Store;
+use nodeagent_fleet::upgrade::Record;
+use nodeagent_host::{Paths, network::Manifest, packages::{Apt, Packages}};
+use nodeagent_pki::{Authority, Identity, Role};
+use nodeagent_proto::{Code, State};
+use serde_json::{Value, json};
+
+pub fn fixture(name: &str) -> PathBuf {
+    [env!("CARGO_MANIFEST_DIR"), "fixtures/v1", name].iter().collect()
+}
+
+/// Whether everything in `stored` is also in `read`, which may have gained fields.
+fn is_within(stored: &Value, read: &Value) -> bool {
+    match (stored, read) {
+        (Value::Object(fields), _) => fields.iter().all(|(name, value)| is_within(value, &read[name])),
+        (Value::Array(items), Value::Array(others)) => items.len() == others.len() && items.iter().zip(others).all(|(item, other)| is_within(item, other)),
+        _ => stored == read,
+    }
+}
+
+#[test]
+fn a_journal_opens_with_every_operation_and_step() {
+    let dir = tempfile::tempdir().unwrap();
+    fs::copy(fixture("journal.db"), dir.path().join("journal.db")).unwrap();
+    let store = Store::open(&dir.path().join("journal.db")).unwrap();
+    let operations: Vec<_> = store.entries().unwrap().into_iter().map(|entry| store.operation(entry).unwrap()).collect();
+    let shown: Value = serde_json::from_slice(&fs::read(fixture("operations.json")).unwrap()).unwrap();
+    assert!(operations.len() > 5 && is_within(&shown, &json!(operations)));
+    for step in operations.iter().flat_map(|operation| operation.plan.steps.iter().chain(&operation.plan.undo)) {
+        assert!(nodeagent_daemon::can_read(step), "{step:?}");
+    }
+}
+
+#[test]
+fn an_unfinished_record_opens_and_a_newer_one_is_refused() {
+    let text = fs::read_to_string(fixture("record.json")).unwrap();
+    let (record, mut stored) = (Record::parse(&text).unwrap(), serde_json::from_str::<Value>(&text).unwrap());
+    assert!(is_within(&stored, &json!(record)));
+    assert!(record.progress().state == State::Running && record.progress().is_finished("replace"));
+    assert!(record.plan.steps.iter().chain(&record.plan.undo).all(nodeagent_fleet::upgrade::can_read));
+
+    stored["version"] = json!(99);
+    for unusable in [&stored.to_string(), &text[..text.len() / 2], ""] {
+        assert_eq!(Record::parse(unusable).unwrap_err().code, Code::Storage);
+    }
+}
+
+#[tokio::test]
+async fn a_restore_point_and_a_network_backup_open() {
+    let point = RestorePoint(fixture("restore-point"));
+    assert!(point.header().unwrap().unwrap().kubelet_enabled);
+    let saved = Apt::new(Paths::at(fixture("nowhere"))).saved(&point.packages()).await.unwrap();
+    let saved: Vec<_> = saved.iter().map(|package| (&*package.name, &*package.version, package.held)).collect();
+    assert_eq!(saved, ["kubeadm", "kubectl", "kubelet"].map(|name| (name, "1.29.4-1.1", true)));
+
+    let stored = serde_json::from_slice(&fs::read(fixture("network-backup/network.json")).unwrap()).unwrap();
+    assert!(is_within(&stored, &json!(Manifest::read(&fixture("network-backup")).unwrap())));
+}
+
+#[test]
+fn identities_and_configuration_open() {
+    let (admin, node) = (Identity::load(&fixture("home")).unwrap(), Identity::load(&fixture("node")).unwrap());
+    assert_eq!((admin.principal.role, node.principal.role, &*node.principal.name), (Role::Admin, Role::Node, "w1"));
+    let issued = Authority::load(&fixture("home")).unwrap().issue_user("later", Role::Viewer, 1).unwrap();
+    assert_eq!(issued.principal.fleet, node.principal.fleet);
+    assert_eq!(Config::load(&fixture("config.toml")).unwrap().listen, Some("192.0.2.11:10280".parse().unwrap()));
+}

@@ -14,8 +14,22 @@ use nodeagent_tests::{
     simulated::{SimulatedCluster, SimulatedMachine},
 };
 
-const KINDS: [&str; 11] =
-    ["service", "snapshot", "pin", "unpin", "reset", "clean", "join", "prepare", "in-place", "rejoin", "rollback"];
+const KINDS: [&str; 14] = [
+    "service",
+    "snapshot",
+    "pin",
+    "unpin",
+    "reset",
+    "clean",
+    "join",
+    "prepare",
+    "in-place",
+    "rejoin",
+    "rollback",
+    "fix",
+    "fix-runtime",
+    "restore",
+];
 
 pub struct HostWorld {
     kind: &'static str,
@@ -34,6 +48,10 @@ impl HostWorld {
         let world = Self { kind, machine, cluster, store };
         if kind == "service" {
             world.machine.host().services.act(Unit::Kubelet, ServiceAction::Stop).await.unwrap();
+        } else if kind.starts_with("fix") {
+            crate::doctor::sicken(&world.machine, &world.cluster, kind == "fix-runtime");
+        } else if kind == "restore" {
+            world.run("clean", &Faults::default()).await.unwrap();
         } else if kind == "rollback" {
             for earlier in ["prepare", "rejoin"] {
                 assert_eq!(world.run(earlier, &Faults::default()).await.unwrap().1.state, State::Succeeded);
@@ -53,6 +71,8 @@ impl HostWorld {
             "unpin" => Intent::UnpinPackages {},
             "reset" => Intent::Reset {},
             "clean" => Intent::CleanNetwork {},
+            "restore" => Intent::RestoreNetwork { backup: None },
+            "fix" | "fix-runtime" => Intent::Fix {},
             "join" => Intent::Join { discovery, node_name: Some("w1".into()), cri_socket: None },
             "prepare" => Intent::PrepareUpgrade { upgrade, strategy: Strategy::Rejoin, discovery: Some(discovery) },
             "in-place" => Intent::UpgradeInPlace { upgrade },
@@ -103,8 +123,9 @@ impl World for HostWorld {
 
     fn observe(&self) -> Observation {
         let mut seen = self.machine.observe();
-        if ["clean", "reset"].contains(&self.kind) {
-            seen.insert("stale network".into(), self.machine.has_stale_network().to_string());
+        // Apart from the rest, because no rollback brings stale rules back.
+        if ["clean", "reset", "restore"].contains(&self.kind) {
+            seen.insert("stale network".into(), self.machine.parts().stale_network.to_string());
         }
         seen
     }

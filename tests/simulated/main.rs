@@ -4,6 +4,8 @@
 
 mod api;
 mod cluster_plans;
+mod doctor;
 mod formats;
 mod host_plans;
 mod recovery;
+mod saved_forms;

@@ -415,6 +415,9 @@ pub struct DrainFlags {
     /// Delete pods instead of evicting them, ignoring disruption budgets
     #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", default_value_t, hide_default_value = true, hide_possible_values = true, value_name = "BOOL")]
     pub disable_eviction: bool,
+    /// Wait for a disruption budget that allows nothing, instead of refusing
+    #[arg(long)]
+    pub wait_for_budgets: bool,
     /// Time for each pod to end; negative uses the pod's own
     #[arg(long, value_name = "SECONDS", default_value_t = -1, allow_negative_numbers = true)]
     pub grace_period: i32,

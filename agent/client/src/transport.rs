@@ -134,6 +134,16 @@ impl Transport {
 mod tests {
     use super::*;
 
+    proptest::proptest! {
+        #![proptest_config(proptest::test_runner::Config { rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn every_socket_address_reads_back_as_itself(ip: IpAddr, port in 1..u16::MAX) {
+            let given = SocketAddr::new(ip, port);
+            assert_eq!(given.to_string().parse::<Address>()?.to_string().parse(), Ok(given));
+        }
+    }
+
     #[test]
     fn addresses_get_the_standard_port_unless_they_have_one() {
         for (text, meant) in [

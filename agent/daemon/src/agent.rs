@@ -200,6 +200,12 @@ impl Agent {
         check_claim()?;
         self.settle(&store).await?;
         if let Some(first) = key.map(|key| store.entry_with_key(key)).transpose()?.flatten() {
+            // The token that it began with may have expired since.
+            if let Some(token) = request.token.as_ref().filter(|_| request.intent == first.intent)
+                && store.unfinished()?.is_some_and(|unfinished| unfinished.id == first.id)
+            {
+                files::write(&self.state.token(), token.expose(), 0o600)?;
+            }
             self.recover()?;
             return self.describe(first);
         }

@@ -85,6 +85,7 @@ impl Store {
         match fs::metadata(path) {
             Ok(file) if file.len() == 0 => return Err(damaged(path, "the file is empty")),
             Ok(_) => {}
+            Err(error) if error.kind() != std::io::ErrorKind::NotFound => return Err(unusable(path, error)),
             Err(_) => create(path).map_err(|error| unusable(path, error))?,
         }
         let connection = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_WRITE);

@@ -51,9 +51,7 @@ pub(crate) fn refusal(attempt: &str, status: &Status) -> Problem {
 }
 
 fn is_passing(status: &Status) -> bool {
-    // An eviction's refusals use these codes too.
-    let is_about_budgets = status.message.to_lowercase().replace(' ', "").contains("disruptionbudget");
-    (status.code == 429 || status.code >= 500) && !is_about_budgets
+    status.code == 429 || status.code >= 500
 }
 
 fn read_kubeconfig(given: Option<&Path>) -> Result<Kubeconfig> {
@@ -73,6 +71,11 @@ fn read_kubeconfig(given: Option<&Path>) -> Result<Kubeconfig> {
         let unreadable = |error| {
             Problem::failed(format!("{}: {}", path.display(), causes(&error).lines().next().unwrap_or_default()))
         };
+        let bytes = std::fs::read(path).context(format!("reading {}", path.display()))?;
+        // The library would panic on it.
+        if matches!(bytes[..], [0xff, 0xfe, ..] | [0xfe, 0xff, ..]) && bytes.len() % 2 == 1 {
+            return Err(Problem::failed(format!("{} is UTF-16 that was cut short or added to", path.display())));
+        }
         Kubeconfig::read_from(path).and_then(|next| merged.merge(next)).map_err(unreadable)
     })
 }
@@ -95,6 +98,10 @@ impl Cluster {
         let server = config.cluster_url.to_string();
         let client = config.try_into().context("using the kubeconfig")?;
         Ok(Self { client, server, patience: Duration::ZERO, waiting: Arc::new(|_| {}), fence: None })
+    }
+
+    pub fn server(&self) -> &str {
+        &self.server
     }
 
     /// For work in progress, which waits out an outage. Before any work has begun, failing at once is kinder.

@@ -13,6 +13,8 @@ pub trait Kubeadm: Send + Sync {
     async fn version(&self) -> Result<Version>;
     /// Deletes into whatever is still mounted under the kubelet's directory, so the caller unmounts first.
     async fn reset(&self, cri_socket: &str) -> Result<()>;
+    /// Runs the checks of a join, and changes nothing.
+    async fn check_join(&self, config: &Path) -> Result<()>;
     /// Creates `receipt` on success, even if the agent is no longer there to see it.
     async fn join(&self, config: &Path, receipt: &Path) -> Result<()>;
     async fn upgrade_node(&self, patches: &Path) -> Result<()>;
@@ -31,6 +33,18 @@ impl Kubeadm for InstalledKubeadm {
         // That phase empties /var/lib/etcd even on a worker.
         let reset = Command::new("kubeadm", ["reset", "--force", "--skip-phases=remove-etcd-member"]);
         run_job(&reset.arg(format!("--cri-socket={cri_socket}")).limit(120), None).await
+    }
+
+    async fn check_join(&self, config: &Path) -> Result<()> {
+        // What a reset and an install will have put right by then.
+        let files = ["kubelet.conf", "bootstrap-kubelet.conf", "pki-ca.crt"]
+            .map(|file| format!("FileAvailable--etc-kubernetes-{file}"));
+        let ignore = format!("--ignore-preflight-errors=Port-10250,KubeletVersion,{}", files.join(","));
+        run_job(
+            &Command::new("kubeadm", ["join", "phase", "preflight", &ignore, "--config"]).arg(config).limit(120),
+            None,
+        )
+        .await
     }
 
     async fn join(&self, config: &Path, receipt: &Path) -> Result<()> {

@@ -79,6 +79,17 @@ mod tests {
 
     use super::*;
 
+    proptest::proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn any_path_survives_the_kernels_escaping(path in r"(/[a-z04é \t\n\\]{1,6}){1,3}") {
+            let escape = |c: char| if " \t\n\\".contains(c) { format!("\\{:03o}", c as u8) } else { c.to_string() };
+            let line = format!("1 2 0:3 / {} rw - tmpfs t rw\n", path.chars().map(escape).collect::<String>());
+            assert_eq!(parse(line.as_bytes()), [Path::new(&path)]);
+        }
+    }
+
     #[test]
     fn escapes_and_raw_bytes_are_decoded() {
         let points = parse(

@@ -1,6 +1,7 @@
 //! The simulated machine's state, and what it does by itself.
 
 use std::{
+    collections::{BTreeMap, BTreeSet},
     fs,
     path::{Path, PathBuf},
     sync::{Arc, Mutex, MutexGuard},
@@ -19,7 +20,7 @@ const STATIC_POD: &str = "etc/kubernetes/manifests/local.yaml";
 const CLIENT_PEM: &str = "/var/lib/kubelet/pki/kubelet-client-current.pem";
 
 #[derive(Default)]
-pub(super) struct Parts {
+pub struct Parts {
     pub packages: Vec<Package>,
     pub repository: (u32, u32),
     pub staged: Option<String>,
@@ -31,6 +32,16 @@ pub(super) struct Parts {
     pub volume_was_deleted: bool,
     /// Rules and links that no running pod would write again.
     pub stale_network: bool,
+    pub dpkg_was_interrupted: bool,
+    pub cri_is_off: bool,
+    pub cgroup_driver: Option<String>,
+    pub clock_ahead: jiff::SignedDuration,
+    pub environment: BTreeMap<String, String>,
+    pub log: Vec<String>,
+    /// The iptables back ends that have our chains.
+    pub backends: BTreeSet<String>,
+    /// A `cni0` among them has an address from some other range.
+    pub links: BTreeSet<String>,
 }
 
 pub struct SimulatedMachine {
@@ -89,7 +100,7 @@ impl SimulatedMachine {
         }
     }
 
-    pub(super) fn parts(&self) -> MutexGuard<'_, Parts> {
+    pub fn parts(&self) -> MutexGuard<'_, Parts> {
         lock(&self.parts)
     }
 
@@ -152,6 +163,7 @@ impl SimulatedMachine {
             ("packages", format!("{:?} from {:?}", parts.packages, parts.repository)),
             ("kubelet", format!("{:?}, enabled {}", parts.kubelet.map(|(version, _)| version), parts.kubelet_enabled)),
             ("membership", format!("{member:?}")),
+            ("faults", format!("{:?}", (parts.dpkg_was_interrupted, parts.cri_is_off, &parts.backends, &parts.links))),
             ("pod", parts.pod_runs.to_string()),
             ("volume deleted", parts.volume_was_deleted.to_string()),
             ("static pod", format!("{:?}", text(self.paths.join(STATIC_POD)))),
@@ -161,8 +173,7 @@ impl SimulatedMachine {
         seen.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
     }
 
-    /// Apart from the rest, because no rollback brings stale rules back.
-    pub fn has_stale_network(&self) -> bool {
-        self.parts().stale_network
+    pub fn write(&self, file: &str, text: &str) {
+        write(&self.paths.join(file), text);
     }
 }

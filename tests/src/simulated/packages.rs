@@ -25,7 +25,13 @@ impl Packages for SimulatedMachine {
     }
 
     async fn check(&self) -> Result<Option<String>> {
-        Ok(None)
+        let broken = Problem::blocked("dpkg was interrupted", "repair it").finding(nodeagent_proto::id::DPKG_BROKEN);
+        if self.parts().dpkg_was_interrupted { Err(broken) } else { Ok(None) }
+    }
+
+    async fn repair(&self, _: Say<'_>) -> Result<()> {
+        self.parts().dpkg_was_interrupted = false;
+        Ok(())
     }
 
     async fn resolve(&self, request: &VersionRequest) -> Result<Resolution> {

@@ -1,22 +1,24 @@
 //! The simulated machine's services, kubeadm, runtime and the rest. Each is as unforgiving as the worst real one.
 
 use std::{
+    collections::{BTreeMap, BTreeSet},
     net::IpAddr,
     path::{Path, PathBuf},
 };
 
 use async_trait::async_trait;
 use futures::{StreamExt, stream::BoxStream};
+use jiff::Timestamp;
 use nodeagent_host::{
     Say,
-    apiserver::{Admission, ApiServer},
+    apiserver::{Admission, ApiServer, BoundPod},
     etcd::Etcd,
     files,
     kubeadm::Kubeadm,
     kubelet::Kubelet,
     mounts::Mounts,
     network::{Configs, Network},
-    runtime::{Pod, Runtime},
+    runtime::{Pod, Runtime, containerd},
     services::{Argument, Services},
 };
 use nodeagent_proto::{
@@ -31,13 +33,17 @@ impl Services for SimulatedMachine {
     async fn state(&self, unit: Unit) -> Result<Service> {
         let parts = self.parts();
         let (since, enabled) = (parts.kubelet.map(|(_, since)| since), parts.kubelet_enabled);
-        let running = unit != Unit::Kubelet || since.is_some();
+        let since = if unit == Unit::Kubelet { since } else { Some(Timestamp::UNIX_EPOCH) };
+        let running = since.is_some();
         let state = if running { "active (running)" } else { "inactive (dead)" }.into();
         Ok(Service { unit, installed: true, state, running, enabled, pid: running.then_some(1), since, restarts: 0 })
     }
 
     async fn act(&self, unit: Unit, action: ServiceAction) -> Result<()> {
-        assert_eq!(unit, Unit::Kubelet, "only the kubelet is simulated");
+        if unit == Unit::Containerd {
+            self.parts().cri_is_off = containerd::cri_is_disabled(&self.paths);
+            return Ok(());
+        }
         match action {
             ServiceAction::Start => self.start_kubelet(),
             ServiceAction::Stop => self.stop_kubelet(),
@@ -52,12 +58,20 @@ impl Services for SimulatedMachine {
         Ok(())
     }
 
+    async fn reload(&self, _: Unit) -> Result<()> {
+        Ok(())
+    }
+
+    async fn environment(&self, _: Unit) -> Result<BTreeMap<String, String>> {
+        Ok(self.parts().environment.clone())
+    }
+
     async fn arguments(&self, _: Unit) -> Result<Vec<Argument>> {
         Ok(Vec::new())
     }
 
     async fn logs(&self, _: Unit, _: u32, _: bool) -> Result<BoxStream<'static, String>> {
-        Ok(futures::stream::empty().boxed())
+        Ok(futures::stream::iter(self.parts().log.clone()).boxed())
     }
 
     async fn wait_for_jobs(&self, _: Say<'_>) -> Result<()> {
@@ -85,6 +99,10 @@ impl Kubeadm for SimulatedMachine {
         let mut parts = self.parts();
         parts.volume_was_deleted |= parts.volume_is_mounted;
         [self.paths.kubernetes(), self.paths.kubelet_dir()].iter().try_for_each(|dir| files::remove(dir))
+    }
+
+    async fn check_join(&self, _: &Path) -> Result<()> {
+        Ok(())
     }
 
     async fn join(&self, config: &Path, receipt: &Path) -> Result<()> {
@@ -126,6 +144,9 @@ impl Kubelet for SimulatedMachine {
 #[async_trait]
 impl Runtime for SimulatedMachine {
     async fn status(&self, socket: &str) -> Result<proto::Runtime> {
+        if self.parts().cri_is_off {
+            return Err(Problem::failed("unknown service runtime.v1.RuntimeService"));
+        }
         Ok(proto::Runtime {
             name: "simulated".into(),
             version: "1".into(),
@@ -134,6 +155,9 @@ impl Runtime for SimulatedMachine {
             network_ready: true,
             messages: Vec::new(),
             sandbox_image: Some("pause".into()),
+            cgroup_driver: self.parts().cgroup_driver.clone(),
+            cni_plugin_dirs: vec!["/opt/cni/bin".into()],
+            cni_config_dir: None,
         })
     }
 
@@ -142,6 +166,7 @@ impl Runtime for SimulatedMachine {
             id: "1".into(),
             name: "default/app".into(),
             is_control_plane: false,
+            is_up: true,
             running_containers: vec!["1".into()],
         };
         Ok(self.parts().pod_runs.then_some(pod).into_iter().collect())
@@ -177,7 +202,34 @@ impl Network for SimulatedMachine {
         Ok((parts.stale_network || parts.pod_runs).then(|| "rules".into()).into_iter().collect())
     }
 
+    fn needs_reboot(&self) -> Result<Vec<String>> {
+        Ok(Vec::new())
+    }
+
     async fn back_up(&self, _: &Path) -> Result<()> {
+        Ok(())
+    }
+
+    async fn restore(&self, _: &Path) -> Result<()> {
+        self.parts().stale_network = true;
+        Ok(())
+    }
+
+    async fn chains_by_backend(&self) -> Result<Vec<(String, BTreeSet<String>)>> {
+        Ok(self.parts().backends.iter().map(|backend| (backend.clone(), ["KUBE-SERVICES".into()].into())).collect())
+    }
+
+    async fn clean_backend(&self, backend: &str) -> Result<()> {
+        self.parts().backends.remove(backend);
+        Ok(())
+    }
+
+    fn links(&self) -> Result<BTreeSet<String>> {
+        Ok(self.parts().links.clone())
+    }
+
+    async fn remove_link(&self, link: &str) -> Result<()> {
+        self.parts().links.remove(link);
         Ok(())
     }
 
@@ -187,7 +239,7 @@ impl Network for SimulatedMachine {
     }
 
     fn bridge_addresses(&self) -> Result<Vec<IpAddr>> {
-        Ok(Vec::new())
+        Ok(self.parts().links.contains("cni0").then_some([10, 244, 99, 1].into()).into_iter().collect())
     }
 
     async fn answers_echo(&self, _: IpAddr) -> Result<bool> {
@@ -214,7 +266,21 @@ impl ApiServer for SimulatedMachine {
     }
 
     async fn version(&self) -> Result<Option<Version>> {
-        Ok(None)
+        Ok(Version::within("1.32.3"))
+    }
+
+    async fn clock(&self, _: &str) -> Result<Option<Timestamp>> {
+        Ok(Some(Timestamp::now() - self.parts().clock_ahead))
+    }
+
+    async fn node(&self, name: &str) -> Result<Value> {
+        Ok(self.cluster.get("nodes", name).unwrap_or_default())
+    }
+
+    /// Its one pod is the CNI's.
+    async fn pods(&self, _: &str) -> Result<Vec<BoundPod>> {
+        let (name, daemonset) = ("default/app".into(), Some("network".into()));
+        Ok(vec![BoundPod { name, daemonset, uses_host_network: true, writes_cni_config: true, is_running: true }])
     }
 }
 

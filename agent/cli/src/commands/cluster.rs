@@ -20,6 +20,7 @@ impl DrainFlags {
             ignore_daemonsets: self.ignore_daemonsets,
             delete_emptydir_data: self.delete_emptydir_data,
             disable_eviction: self.disable_eviction,
+            wait_for_budgets: self.wait_for_budgets,
             grace_period_seconds: self.grace_period.try_into().ok(),
             timeout_seconds: self.timeout,
             pod_selector: self.pod_selector.clone(),

@@ -7,6 +7,12 @@ use super::{Cure, Evidence, Found, error_if};
 
 const READ_THE_LOG: &str = "read `nodeagent logs containerd` for this node";
 
+fn config_is_newer(evidence: &Evidence) -> bool {
+    let edited = evidence.paths.containerd_config().metadata().and_then(|file| file.modified()).ok();
+    let started = evidence.containerd.as_ref().and_then(|unit| unit.since);
+    edited.zip(started).is_some_and(|(edited, started)| edited > started.into())
+}
+
 pub fn health(evidence: &Evidence) -> Vec<Found> {
     let unit = evidence.containerd.as_ref().filter(|unit| unit.installed && evidence.socket.contains("containerd"));
     // It leaves running containers alone.
@@ -26,9 +32,12 @@ pub fn health(evidence: &Evidence) -> Vec<Found> {
             "take CRI out of that list, and restart containerd",
         )
         .cured_by(restart.map(|restart| [Cure::EnableCri, restart]).into_iter().flatten()),
+        Some(Err(_)) if config_is_newer(evidence) => {
+            Found::error(id::CRI_DISABLED, "containerd runs without CRI, and has not read its config.toml since that changed", "restart it").cured_by(restart)
+        }
         Some(Err(problem)) => Found::error(
             id::CRI_FAILED_TO_LOAD,
-            format!("{problem}; its CRI plugin is not disabled in config.toml, so it failed to load, or the file has changed since"),
+            format!("{problem}; its CRI plugin is not disabled in config.toml, so it failed to load"),
             format!("{READ_THE_LOG}, at \"failed to load plugin\"; the old key systemd_cgroup is a common cause"),
         ),
     }]

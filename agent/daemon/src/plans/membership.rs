@@ -81,7 +81,7 @@ impl Planner<'_> {
         plan.notes.push("Packages, images and the Node object stay".into());
         let restart_if_refused = host.services.state(Unit::Kubelet).await?.running;
         plan.then(BackUp {})
-            .then(Reset { cri_socket: cri_socket.clone(), restart_if_refused })
+            .then(Reset { cri_socket: cri_socket.clone(), restart_if_refused, way_back: None })
             .then(CleanNetwork {
                 configs: Configs::All,
                 cri_socket: Some(cri_socket.clone()),

@@ -13,10 +13,10 @@ use super::{
 };
 use crate::doctor::{Evidence, Purpose, preflight};
 use crate::steps::{
-    join::{Join, ProveToken},
+    join::{CheckJoin, Join, ProveToken},
     network::CleanNetwork,
     packages::{Download, InstallTools},
-    reset::{Reset, check_foreign_mounts},
+    reset::{Reset, check_foreign_mounts, check_operators_mounts},
     restore::{RestoreKubelet, RestorePackages, SaveRestorePoint},
     service::ControlService,
     settings::{CheckKubeletFlags, KeepSettings, UpgradeConfig},
@@ -95,10 +95,18 @@ impl Planner<'_> {
         let purpose = if strategy == Strategy::Rejoin { Purpose::Rejoin } else { Purpose::InPlace };
         preflight(&mut plan, &evidence, purpose, self.ignored_findings);
         self.note_local_settings(&mut plan, upgrade, &files).await?;
+        plan.facts
+            .extend(evidence.package_version("kubelet").map(|version| ("kubelet_version".into(), version.to_string())));
+        let discovery = discovery.filter(|_| prove && strategy == Strategy::Rejoin);
         if strategy == Strategy::Rejoin {
-            plan.require(check_foreign_mounts(self.host));
-            if let Some(discovery) = discovery.filter(|_| prove) {
-                plan.then(ProveToken { discovery, node_name: member.node_name });
+            plan.require(check_foreign_mounts(self.host).and_then(|()| check_operators_mounts(self.host)));
+            plan.notes.push("DaemonSet and static pods restart, with their emptyDir volumes empty".into());
+            if self.bridge_is_stale(&evidence.pod_ranges().iter().map(ToString::to_string).collect::<Vec<_>>())? {
+                plan.facts.insert("stale_network".into(), "true".into());
+                plan.notes.push("cni0 does not fit the Node's podCIDR, so the network is cleaned too".into());
+            }
+            if let Some(discovery) = discovery.clone() {
+                plan.then(ProveToken { discovery, node_name: member.node_name.clone() });
             }
         } else {
             // kubeadm upgrade node reads the cluster's settings as the kubelet.
@@ -113,10 +121,13 @@ impl Planner<'_> {
         }
         let version = || resolution.version.clone();
         plan.then(Download { version: version() })
-            .then(CheckKubeletFlags { version: version() })
+            .then(CheckKubeletFlags { version: version(), local_settings: !upgrade.cluster_kubelet_config })
             .then(SaveRestorePoint { name: upgrade.restore_point.clone(), version: version() });
         switch_repository(&mut plan, &upgrade.version, &resolution);
         plan.then(InstallTools { version: version() });
+        if let Some(discovery) = discovery {
+            plan.then(CheckJoin { discovery, node_name: member.node_name, cri_socket: kubelet::cri_socket(&files) });
+        }
         if !upgrade.no_rollback {
             undo_changes(&mut plan, RestorePackages { restore_point: Some(upgrade.restore_point.clone()) });
         }
@@ -173,9 +184,12 @@ impl Planner<'_> {
         let (exact, version) = self.prepared_version(upgrade).await?;
         let (node_name, cri_socket) = (member.node_name, kubelet::cri_socket(&files));
         let mut plan = Plan::new(format!("rejoin at {version}"));
-        plan.then(ProveToken { discovery: discovery.clone(), node_name: node_name.clone() })
-            .then(KeepSettings { restore_point: Some(upgrade.restore_point.clone()) })
-            .then(Reset { cri_socket: cri_socket.clone(), restart_if_refused: false });
+        let proof = || ProveToken { discovery: discovery.clone(), node_name: node_name.clone() };
+        plan.then(proof()).then(KeepSettings { restore_point: Some(upgrade.restore_point.clone()) }).then(Reset {
+            cri_socket: cri_socket.clone(),
+            restart_if_refused: false,
+            way_back: Some(proof()),
+        });
         if clean || self.bridge_is_stale(pod_cidrs)? {
             plan.then(CleanNetwork {
                 configs: Configs::Rewritten,

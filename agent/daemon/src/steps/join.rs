@@ -47,6 +47,68 @@ impl Action for ProveToken {
     }
 }
 
+#[derive(Serialize, Deserialize)]
+pub struct CheckJoin {
+    pub discovery: Discovery,
+    pub node_name: String,
+    pub cri_socket: String,
+}
+
+impl Action for CheckJoin {
+    type Context = Machine;
+    const NAME: &'static str = "check-join";
+
+    fn summary(&self) -> String {
+        "Run the new kubeadm's checks for a join".into()
+    }
+
+    fn effect(&self) -> Effect {
+        Effect::None
+    }
+
+    fn deadline(&self) -> Duration {
+        MINUTE * 5
+    }
+
+    async fn run(&self, machine: &Machine, notes: &Notes) -> StepResult {
+        let Self { discovery, node_name, cri_socket } = self;
+        let (token, patches) = (&machine.token()?, &machine.write_patches(false)?);
+        let file = machine
+            .write_join_file(&JoinConfiguration {
+                discovery,
+                token,
+                node_name,
+                cri_socket,
+                kubelet_flags: &[],
+                patches,
+            })
+            .await?;
+        wait_for_runtime(&machine.host, cri_socket, notes).await?;
+        through_outage(notes, || machine.host.kubeadm.check_join(&file)).await?;
+        DONE
+    }
+}
+
+impl Machine {
+    async fn write_join_file(&self, config: &JoinConfiguration<'_>) -> Result<PathBuf> {
+        let file = self.state.work().join("join.yaml");
+        files::write(&file, config.render(self.host.kubeadm.version().await?).to_string(), 0o600).map(|()| file)
+    }
+
+    /// A node may reach its apiserver through a proxy of its own, and kubeadm writes the cluster's address instead.
+    /// Says whether it changed anything.
+    fn keep_server(&self) -> Result<bool> {
+        let server = |paths| Ok::<_, Problem>(kubelet::membership(paths)?.map(|member| member.server));
+        let (kept, file) = (self.kept(), self.host.paths.kubeconfig());
+        match (server(&kept).ok().flatten(), server(&self.host.paths)?, files::read_text(&file)?) {
+            (Some(before), Some(now), Some(text)) if before != now => {
+                files::rewrite(&file, text.replace(&now, &before)).map(|()| true)
+            }
+            _ => Ok(false),
+        }
+    }
+}
+
 /// Puts back what a reset deleted, except what a join writes itself.
 fn restore_kept(machine: &Machine) -> Result<()> {
     let (kept, live) = (machine.kept(), &machine.host.paths);
@@ -117,8 +179,7 @@ impl Join {
             kubelet_flags: &flags,
             patches: &machine.write_patches(self.local_settings)?,
         };
-        let (file, receipt) = (machine.state.work().join("join.yaml"), machine.state.join_receipt());
-        files::write(&file, config.render(host.kubeadm.version().await?).to_string(), 0o600)?;
+        let (file, receipt) = (machine.write_join_file(&config).await?, machine.state.join_receipt());
         tokio::select! {
             joined = host.kubeadm.join(&file, &receipt) => joined,
             // kubeadm would wait minutes for a kubelet that is already dead, and then not say why.
@@ -153,7 +214,8 @@ impl Action for Join {
         if self.enable {
             set_kubelet_enabled(host, true).await?;
         }
-        start_kubelet(host, ServiceAction::Start, notes).await?;
+        start_kubelet(host, if machine.keep_server()? { ServiceAction::Restart } else { ServiceAction::Start }, notes)
+            .await?;
         DONE
     }
 }

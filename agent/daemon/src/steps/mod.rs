@@ -25,6 +25,7 @@ use crate::state::{KEPT_BACKUPS, StateDir};
 actions!(Machine:
     etcd::TakeSnapshot,
     join::ProveToken,
+    join::CheckJoin,
     join::Join,
     join::AbandonJoin,
     network::CleanNetwork,

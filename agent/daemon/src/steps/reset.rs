@@ -1,6 +1,6 @@
 //! Resetting a node. kubeadm is never trusted with pods or mounts: some versions delete into a mounted volume.
 
-use std::time::Duration;
+use std::{path::PathBuf, time::Duration};
 
 use nodeagent_engine::{Action, Notes, StepResult};
 use nodeagent_host::{Host, Paths, archive, files, kubelet, network::Configs};
@@ -10,6 +10,7 @@ use serde_json::json;
 
 use super::{
     DONE, MINUTE, Machine,
+    join::ProveToken,
     service::{stop_kubelet, wait_for_runtime},
 };
 
@@ -49,6 +50,20 @@ pub fn check_foreign_mounts(host: &Host) -> Result<()> {
         Err(Problem::blocked(
             format!("{} is mounted where kubeadm reset deletes everything", mount.display()),
             "unmount it first",
+        ))
+    })
+}
+
+/// A rejoin would unmount these for good, where the kubelet mounts its own volumes again.
+pub fn check_operators_mounts(host: &Host) -> Result<()> {
+    let dir = host.paths.kubelet_dir().canonicalize().unwrap_or_else(|_| host.paths.kubelet_dir());
+    let is_volume = |mount: &PathBuf| {
+        ["pods", "plugins"].iter().any(|top| mount.parent().is_some_and(|parent| parent.starts_with(dir.join(top))))
+    };
+    host.mounts.below(&dir)?.iter().find(|mount| !is_volume(mount)).map_or(Ok(()), |mount| {
+        Err(Problem::blocked(
+            format!("{} is a mount of its own, which a reset would take away", mount.display()),
+            "upgrade in place, or unmount it first",
         ))
     })
 }
@@ -110,6 +125,8 @@ pub struct Reset {
     pub cri_socket: String,
     /// Start the kubelet again if the reset has to be refused.
     pub restart_if_refused: bool,
+    /// For a rejoin, whose token may have expired while it was parked.
+    pub way_back: Option<ProveToken>,
 }
 
 impl Action for Reset {
@@ -128,7 +145,13 @@ impl Action for Reset {
         MINUTE * 10
     }
 
-    async fn run(&self, Machine { host, .. }: &Machine, notes: &Notes) -> StepResult {
+    async fn run(&self, machine: &Machine, notes: &Notes) -> StepResult {
+        let (host, token_age) = (&machine.host, machine.state.token().metadata().and_then(|file| file.modified()));
+        if let Some(proof) = &self.way_back
+            && token_age.is_ok_and(|given| given.elapsed().is_ok_and(|age| age > MINUTE * 10))
+        {
+            proof.run(machine, notes).await?;
+        }
         if let Err(problem) = make_safe(host, &self.cri_socket, notes).await {
             let restarted =
                 self.restart_if_refused && host.services.act(Unit::Kubelet, ServiceAction::Start).await.is_ok();

@@ -3,11 +3,11 @@
 use std::{path::PathBuf, time::Duration};
 
 use nodeagent_engine::{Action, Notes, StepResult};
-use nodeagent_host::{Paths, archive, files, kubeadm, kubelet};
+use nodeagent_host::{Paths, archive, files, kubeadm, kubelet, services::Argument};
 use nodeagent_proto::{Effect, Problem, Result, Unit, Version};
 use serde::{Deserialize, Serialize};
 
-use super::{DONE, MINUTE, Machine, through_outage};
+use super::{DONE, MINUTE, Machine, patiently, through_outage};
 
 /// kubeadm wrote this flag for years, and kubelets from 1.35 refuse it.
 const RETIRED_FLAG: &str = "pod-infra-container-image";
@@ -28,6 +28,8 @@ impl Machine {
 #[derive(Serialize, Deserialize)]
 pub struct CheckKubeletFlags {
     pub version: String,
+    /// Whether the feature gates in the node's own configuration carry over.
+    pub local_settings: bool,
 }
 
 impl Action for CheckKubeletFlags {
@@ -52,6 +54,12 @@ impl Action for CheckKubeletFlags {
         let kubeadms_file = host.paths.kubelet_flags().display().to_string();
         arguments
             .retain(|found| !(found.source == kubeadms_file && found.text.starts_with(&format!("--{RETIRED_FLAG}="))));
+        let config = kubelet::local_config(&host.paths)?;
+        let gates = config["featureGates"].as_object().filter(|_| self.local_settings).into_iter().flatten();
+        let source = host.paths.kubelet_config().display().to_string();
+        arguments.extend(
+            gates.map(|(gate, on)| Argument { text: format!("--feature-gates={gate}={on}"), source: source.clone() }),
+        );
         let scratch = state.work().join("kubelet");
         let binary = host.packages.staged_kubelet(&self.version, &scratch).await?;
         let objection = host
@@ -62,9 +70,10 @@ impl Action for CheckKubeletFlags {
         let Some(objection) = objection else { return DONE };
         let names_it =
             |flag: &str| objection.split(|c: char| c.is_whitespace() || "\"\\".contains(c)).any(|word| word == flag);
-        let culprit = arguments
-            .iter()
-            .find(|found| found.text.starts_with('-') && found.text.split('=').next().is_some_and(names_it));
+        let culprit = arguments.iter().find(|found| match found.text.strip_prefix("--feature-gates=") {
+            Some(gates) => gates.split([',', '=']).any(names_it),
+            None => found.text.starts_with('-') && found.text.split('=').next().is_some_and(names_it),
+        });
         let remedy = match culprit {
             Some(found) => format!("remove {} from {}, then run the same command again", found.text, found.source),
             None => "correct the kubelet's flags, then run the same command again".into(),
@@ -95,11 +104,18 @@ impl Action for KeepSettings {
     }
 
     fn deadline(&self) -> Duration {
-        MINUTE * 5
+        MINUTE * 10
     }
 
-    async fn run(&self, machine: &Machine, _: &Notes) -> StepResult {
+    async fn run(&self, machine: &Machine, notes: &Notes) -> StepResult {
         let (host, kept) = (&machine.host, machine.kept());
+        // Waited for here, while the kubelet is still whole, and not between a reset and a join.
+        let lock_is_free = || async {
+            let holder = host.packages.check().await.ok().flatten().filter(|_| self.restore_point.is_some());
+            holder
+                .map_or(Ok(()), |holder| Err(Problem::blocked(format!("{holder} holds dpkg's lock"), "let it finish")))
+        };
+        patiently(MINUTE * 5, notes, lock_is_free).await?;
         let point = self.restore_point.as_deref().map(|name| machine.state.restore_point(name)).transpose()?;
         if !kept.root().exists() {
             // After a failed attempt that was left as it was, the node's settings are only in the restore point.

@@ -48,20 +48,25 @@ impl Drain<'_> {
                 .preconditions(same_pod);
         let evict = EvictParams { delete_options: Some(delete.clone()), ..EvictParams::default() };
         let request = || async {
-            if self.options.disable_eviction {
+            let answer = if self.options.disable_eviction {
                 api.delete(&name, &delete).await.map(drop)
             } else {
                 api.evict(&name, &evict).await.map(drop)
+            };
+            // Budgets and webhooks refuse with the codes of an outage, but what they say is about this pod.
+            match answer {
+                Err(kube::Error::Api(status)) => Ok(Some(status)),
+                answer => answer.map(|()| None),
             }
         };
         loop {
-            let Err(status) = self.cluster.write(request).await? else { return Ok(()) };
+            let (Ok(Some(status)) | Err(status)) = self.cluster.write(request).await? else { return Ok(()) };
             let causes: Vec<_> = status.details.iter().flat_map(|details| &details.causes).collect();
             let is_replaced = status.code == 409 && status.message.contains("UID");
             if status.code == 404 || is_replaced || causes.iter().any(|cause| cause.reason == "NamespaceTerminating") {
                 return Ok(());
             }
-            if ![409, 429].contains(&status.code) {
+            if ![409, 429].contains(&status.code) && status.code < 500 {
                 return Err(refusal(&format!("evicting {}", full_name(pod)), &status));
             }
             let why = causes.first().map_or(&status.message, |cause| &cause.message);

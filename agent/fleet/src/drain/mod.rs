@@ -21,6 +21,8 @@ pub struct Options {
     pub ignore_daemonsets: bool,
     pub delete_emptydir_data: bool,
     pub disable_eviction: bool,
+    /// Try a budget that looks hopeless, as some operators' do until they see the cordon.
+    pub wait_for_budgets: bool,
     /// By default each pod's own.
     pub grace_period_seconds: Option<u32>,
     /// 0 is no limit.

@@ -29,7 +29,7 @@ pub async fn preview(cluster: &Cluster, node: &str, options: &Options, plan: &mu
         format!("These pods move: {}", names(&sorted.removed))
     });
     if !sorted.skipped.is_empty() {
-        plan.notes.push(format!("These pods stay: {}", names(&sorted.skipped)));
+        plan.notes.push(format!("These pods are not evicted: {}", names(&sorted.skipped)));
     }
     let live: Vec<_> =
         sorted.removed.iter().filter(|pod| !is_finished(pod) && pod.metadata.deletion_timestamp.is_none()).collect();
@@ -40,7 +40,7 @@ pub async fn preview(cluster: &Cluster, node: &str, options: &Options, plan: &mu
         plan.warnings.push("Pods are deleted, so disruption budgets are ignored".into());
     } else {
         let budgets = cluster.list::<PodDisruptionBudget>(&cluster.all(), ListParams::default()).await?;
-        live.iter().filter(|pod| phase(pod) != "Pending").for_each(|pod| check_budgets(pod, &budgets, plan));
+        live.iter().filter(|pod| phase(pod) != "Pending").for_each(|pod| check_budgets(pod, &budgets, options, plan));
     }
     Ok(sorted.removed.len())
 }
@@ -110,7 +110,7 @@ fn covers(budget: &PodDisruptionBudget, pod: &Pod) -> bool {
     budget.namespace() == pod.namespace() && selector.is_some_and(|selector| selector.matches(pod.labels()))
 }
 
-fn check_budgets(pod: &Pod, budgets: &[PodDisruptionBudget], plan: &mut Plan) {
+fn check_budgets(pod: &Pod, budgets: &[PodDisruptionBudget], options: &Options, plan: &mut Plan) {
     const BYPASS: &str = "--disable-eviction ignores budgets";
     let covering: Vec<_> = budgets.iter().filter(|budget| covers(budget, pod)).collect();
     let name =
@@ -126,12 +126,17 @@ fn check_budgets(pod: &Pod, budgets: &[PodDisruptionBudget], plan: &mut Plan) {
             {
                 return;
             }
-            if expected > 0 && desired >= expected {
+            if expected > 0 && desired >= expected && !options.wait_for_budgets {
                 let detail = format!(
                     "disruption budget {} can never allow the drain: it wants {desired} of {expected} pods up",
                     name(budget)
                 );
-                let blocker = Problem::blocked(detail, format!("add a replica or loosen the budget; {BYPASS}"));
+                let blocker = Problem::blocked(
+                    detail,
+                    format!(
+                        "add a replica or loosen the budget; if its operator releases it at a cordon, add --wait-for-budgets; {BYPASS}"
+                    ),
+                );
                 if !plan.blockers.contains(&blocker) {
                     plan.blockers.push(blocker);
                 }

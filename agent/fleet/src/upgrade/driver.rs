@@ -105,8 +105,8 @@ impl Job {
         let (agent, claim) =
             (self.agents.client(&node, record.before.address.as_deref())?, Claim { rollout: record.id.clone(), epoch });
         let record = Arc::new(StoredRecord::new(cluster.clone(), record, resource_version.flatten(), observer));
-        record.update(|_| {}).await?;
         agent.patiently(&|problem| notes.say(format!("waiting: {problem}")), || agent.claim(&claim)).await?;
+        record.update(|_| {}).await?;
         Ok(Driver { cluster, agents: self.agents, agent, node, claim, record })
     }
 }
@@ -172,7 +172,11 @@ impl Report {
                 problem.state(format!(
                     "rolled back{}, and {}",
                     version.unwrap_or_default(),
-                    if is_cordoned { "still cordoned as before" } else { "serving" }
+                    match (is_cordoned, self.after.as_ref().is_some_and(|after| after.ready)) {
+                        (true, _) => "still cordoned as before",
+                        (false, true) => "serving",
+                        (false, false) => "not cordoned, but NotReady",
+                    }
                 ))
             }
             (_, Some(worse)) => {

@@ -15,7 +15,7 @@ use super::{
         DeleteToken, MintToken,
         host::{Prepare, Replace, RestoreHost, Snapshot},
         node::{Cordon, Drain, RecreateNode, Uncordon},
-        verify::{Probe, Verify, ready_daemonsets},
+        verify::{Baseline, Probe, Verify, ready_daemonsets},
     },
     token, versions,
 };
@@ -142,10 +142,10 @@ async fn plan_probe(
         plan.warnings.push("No other node's agent answers, so the probe pod is reached only from its own node".into());
         from.push((node.name.clone(), node.address.clone()));
     }
-    let Some(runtime) = agent.status().await?.runtime else { return Ok(None) };
+    let image = agent.status().await?.runtime.and_then(|runtime| runtime.sandbox_image);
     let no_image =
         || Problem::blocked("the runtime does not name its sandbox image, which the probe pod needs", "add --no-probe");
-    Ok(plan.require(runtime.sandbox_image.ok_or_else(no_image)).map(|image| Probe { image, from }))
+    Ok(plan.require(image.ok_or_else(no_image)).map(|image| Probe { image, from }))
 }
 
 /// The check that ends every job. `expected` is the kubelet's version by then.
@@ -297,6 +297,20 @@ pub async fn plan_upgrade(cluster: &Cluster, agents: &Agents, name: &str, option
     let verify = plan_verify(&mut job, &agent, &options.care, to, earlier.as_ref()).await?;
 
     let (plan, is_rejoin) = (&mut job.record.plan, strategy == Strategy::Rejoin);
+    // A node that is known to be sick may be here to be cured.
+    let is_sick = !before.ready
+        || earlier.is_some()
+        || options.again
+        || goal.clean_network
+        || on_host.facts.contains_key("stale_network");
+    if verify.probe.is_some() && !is_sick {
+        plan.then(Baseline(Verify {
+            version: from,
+            daemonsets: Default::default(),
+            seconds: verify.seconds.min(90),
+            ..verify.clone()
+        }));
+    }
     if options.no_snapshot {
         plan.warnings.push("No etcd snapshot is taken".into());
     } else if let Some(snapshot) = plan.require(plan_snapshot(cluster, agents).await) {
@@ -334,8 +348,12 @@ pub async fn plan_upgrade(cluster: &Cluster, agents: &Agents, name: &str, option
     }
     if !options.no_rollback {
         // After an earlier failure the node is out of service from the start, and any rollback must end that.
+        let first_touch = if goal.recreate_node { RecreateNode::NAME } else { Replace::NAME };
         let (touched, cordoned) =
-            if earlier.is_some() { (Prepare::NAME, Prepare::NAME) } else { (Replace::NAME, Cordon::NAME) };
+            if earlier.is_some() { (Prepare::NAME, Prepare::NAME) } else { (first_touch, Cordon::NAME) };
+        // After a pin, a restart brings up the installed kubelet, not the one that runs now.
+        let installed = on_host.facts.get("kubelet_version").and_then(|text| Version::within(text));
+        let from = installed.filter(|_| earlier.is_none()).unwrap_or(from);
         plan.undo(Prepare::NAME, RestoreHost {})
             .undo(touched, Verify { version: from, ..verify })
             .undo(cordoned, Uncordon {});

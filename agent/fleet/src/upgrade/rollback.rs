@@ -31,6 +31,12 @@ pub async fn plan_rollback(cluster: &Cluster, agents: &Agents, name: &str, care:
     let version =
         on_host.facts.get("kubelet_version").and_then(|text| Version::within(text)).or(record.before.kubelet_version);
     let version = version.ok_or_else(|| Problem::failed(format!("the earlier version of {name} is not known")))?;
+    let apiserver = cluster.version().await?;
+    // A failed upgrade may always go back to where it began.
+    if earlier.is_none() && version.minor + 3 < apiserver.minor {
+        let detail = format!("the restore point has {version}, over three minors behind the apiserver's {apiserver}");
+        return Err(Problem::blocked(detail, "use `nodeagent upgrade --to VERSION` instead"));
+    }
     record.restore_point = on_host.facts.get("restore_point").cloned().unwrap_or(record.restore_point);
     record.plan = Plan::new(format!("roll {name} back to {version}"));
     let restarts_kubelet = on_host.effect() >= Effect::Disrupts;

@@ -58,11 +58,14 @@ impl Kubelet for InstalledKubelet {
     }
 
     async fn objection(&self, binary: &Path, arguments: &[String]) -> Result<Option<String>> {
-        // Every flag is parsed before either of these two takes effect and ends the program.
-        let said = Command::new(binary, ["--version", "--help"]).args(arguments).output().await?;
-        let complaint = said.stderr.lines().find_map(|line| line.split_once("failed to parse kubelet flag: "));
-        let complaint =
-            complaint.map_or_else(|| last_words(&said.stderr), |(_, why)| why.trim_end_matches('"').to_owned());
-        Ok((!said.success).then_some(complaint))
+        // Flags and feature gates are checked before the configuration is read, and one that cannot exist then ends
+        // the program. It is given twice, in case the last of the node's flags takes it for a value.
+        const NOWHERE: &str = "/dev/null/none";
+        let said =
+            Command::new(binary, arguments).args([0; 2].map(|_| format!("--config={NOWHERE}"))).output().await?.stderr;
+        let complaint = said.split_once(r#""command failed" err="#).map_or(last_words(&said), |(_, why)| {
+            why.lines().take(2).collect::<String>().trim_matches(['"', '<', ' ', '\t']).to_owned()
+        });
+        Ok(Some(complaint).filter(|complaint| !complaint.contains(NOWHERE)))
     }
 }

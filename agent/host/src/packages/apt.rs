@@ -16,6 +16,8 @@ use crate::{
     files,
 };
 
+const HOLDS: &str = "holds.json";
+
 /// `packages.json`, beside the repacked files.
 #[derive(Serialize, Deserialize)]
 struct Saved {
@@ -130,6 +132,10 @@ impl Packages for Apt {
         let _only_one = self.scratch_in_use.lock().await;
         let scratch = Scratch::open(&self.paths, version.parse::<VersionRequest>()?.series()).await?;
         scratch.download(&names, version, &dir).await?;
+        // dpkg drops the hold of whatever it installs. On disk, they outlast a crash too.
+        let replaced: Vec<_> = dpkg::debs_in(&dir).await?.into_iter().map(|deb| deb.name).collect();
+        let held = dpkg::query(&replaced).await?.into_iter().filter(|package| package.held).map(|package| package.name);
+        files::write(&dir.join(HOLDS), json!(held.collect::<Vec<_>>()).to_string(), 0o644)?;
         files::sync_tree(dir).await
     }
 
@@ -154,7 +160,9 @@ impl Packages for Apt {
     async fn install(&self, version: &str, leave: &[&str], say: Say<'_>) -> Result<()> {
         let mut debs = dpkg::debs_in(&self.staged(version)).await?;
         debs.retain(|deb| !leave.contains(&&*deb.name));
-        dpkg::install(&debs, say).await?;
+        let installed = dpkg::install(&debs, say).await;
+        let held: Vec<String> = files::read_json(&self.staged(version).join(HOLDS))?.unwrap_or_default();
+        installed.and(dpkg::set_holds(&held.iter().map(|name| (&**name, true)).collect::<Vec<_>>(), say).await)?;
         match outdated(&self.installed().await?, version).into_iter().find(|name| !leave.contains(name)) {
             Some(name) => Err(Problem::failed(format!("{name} {version} is neither installed nor downloaded"))),
             None => Ok(()),

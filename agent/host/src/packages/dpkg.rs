@@ -154,6 +154,17 @@ pub async fn set_holds(wanted: &[(&str, bool)], say: Say<'_>) -> Result<()> {
 mod tests {
     use super::*;
 
+    proptest::proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn a_row_gives_its_own_name_and_version(name in "[a-z0-9+.-]{2,9}", version in "[0-9a-z:~+.-]{1,9}", status in "\\PC{0,4}") {
+            let read = |status: &str| parse_row(&format!("{name}\t{version}\t{status}")).map(|found| (found.name, found.version));
+            assert_eq!(read("ii "), Some((name.clone(), version.clone())));
+            assert!(read(&status).is_none() || status.len() == 3);
+        }
+    }
+
     #[test]
     fn status_letters_give_hold_and_soundness() {
         let read =

@@ -86,6 +86,16 @@ mod tests {
         changed.into_iter().next().map(|source| String::from_utf8(source.text).unwrap())
     }
 
+    proptest::proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn nothing_but_the_minor_changes(before in "\\PC{0,30}\r?\n", minor in 0..32u32, after in "( #|\r?\n)\\PC{0,30}") {
+            let file = |minor| format!("{before}deb http://h/core:/stable:/v1.{minor}/deb/ /{after}");
+            assert_eq!(switch("k.list", &file(minor)), Some(file(32)));
+        }
+    }
+
     #[test]
     fn only_the_live_kubernetes_line_changes() {
         let before = "# deb https://h.example/core:/stable:/v1.28/deb/ /\r\n\

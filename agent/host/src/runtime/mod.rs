@@ -133,7 +133,9 @@ impl Runtime for Cri {
             Pod {
                 name: format!("{}/{}", label("io.kubernetes.pod.namespace"), label("io.kubernetes.pod.name")),
                 is_up: sandbox.state == SANDBOX_READY,
-                is_control_plane: label("tier") == "control-plane",
+                is_control_plane: label("tier") == "control-plane"
+                    && label("io.kubernetes.pod.namespace") == "kube-system"
+                    && !label("component").is_empty(),
                 running_containers: running.map(|container| container.id.clone()).collect(),
                 id: sandbox.id.clone(),
             }

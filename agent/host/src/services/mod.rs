@@ -59,6 +59,23 @@ pub fn split_words(value: &str) -> Vec<String> {
 mod tests {
     use super::*;
 
+    proptest::proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn flags_survive_any_quoting_spacing_and_line_ending(
+            value in "[a-z0-9=,:/.]{1,12}",
+            quote in "[\"']?",
+            gap in r" {1,2}| \\\r?\n ?",
+            end in r" ?\r?\n?",
+        ) {
+            let found = parse_environment(&format!("#A=1\nA={quote}--x={value}{gap}--y{gap}{value}{quote}{end}"));
+            let flags = crate::kubelet::Flag::parse_all(split_words(&found["A"]));
+            let flags: Vec<_> = flags.iter().map(|flag| (&*flag.name, &flag.value)).collect();
+            assert_eq!(flags, [("x", &value), ("y", &value)]);
+        }
+    }
+
     #[test]
     fn environment_files_are_read_as_people_write_them() {
         let file = "# A=commented\r\nA=\"--x=1 \\\r\n --y=2\"\r\n B = --z 'a b' \n\nC=\nC='last'\n";

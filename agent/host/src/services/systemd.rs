@@ -140,6 +140,8 @@ impl Bus {
             }
         };
         match result.map_err(|problem| problem.during(&attempt))?.as_str() {
+            // A unit that exits badly when told to stop has not crashed, and must not look as if it had.
+            "done" if action == ServiceAction::Stop => manager.reset_failed_unit(unit).await.or(Ok(())),
             "done" => Ok(()),
             result => Err(Problem::failed(format!("{attempt}: systemd's job ended as '{result}'"))
                 .remedy(format!("read its log with `journalctl -u {unit}`"))),

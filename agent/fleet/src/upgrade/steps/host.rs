@@ -224,6 +224,9 @@ impl Action for Replace {
                 Code::Unreachable | Code::Superseded => Stop::Interrupted(problem),
                 _ => Stop::Refused(problem),
             })?;
+            if self.rejoin.is_some() {
+                driver.wait_for_volumes(notes).await?;
+            }
         }
         let upgrade = self.upgrade.clone();
         let intent = match self.rejoin.clone() {

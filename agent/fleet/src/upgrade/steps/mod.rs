@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::{Driver, token};
 
 actions!(Driver:
+    verify::Baseline,
     host::Snapshot,
     MintToken,
     host::Prepare,

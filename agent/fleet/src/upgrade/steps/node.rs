@@ -52,6 +52,19 @@ impl Driver {
         drain::drain_as(&self.cluster, &self.node, &self.claim.rollout, options, notes).await
     }
 
+    /// A CSI driver lets go of a volume only after its pod has gone, and a reset would leave it attached. Those of
+    /// DaemonSets never go, so the wait is bounded.
+    pub(super) async fn wait_for_volumes(&self, notes: &Notes) -> Result<()> {
+        for _ in 0..120 {
+            let node = crate::nodes::get(&self.cluster, &self.node).await?;
+            let in_use = node.status.as_ref().and_then(|status| status.volumes_in_use.as_ref());
+            let Some(volume) = in_use.and_then(|all| all.first()).filter(|_| Summary::of(&node).ready) else { break };
+            notes.say(format!("waiting up to a minute for the kubelet to release {volume}"));
+            tokio::time::sleep(Duration::from_millis(500)).await;
+        }
+        Ok(())
+    }
+
     /// Gives a Node that is not the saved one whatever it lacks of that one's labels, annotations and taints.
     pub(super) async fn make_record_whole(&self) -> Result<()> {
         let saved = self.record.get().await.node;

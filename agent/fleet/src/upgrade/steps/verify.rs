@@ -135,7 +135,7 @@ impl Verify {
                         .unwrap_or_default();
                     let detail = format!("not verified within {} s: {problem}{event}", self.seconds);
                     return Err(not_yet(detail)
-                        .remedy(format!("read `nodeagent logs kubelet {}`", driver.node))
+                        .remedy(format!("see `nodeagent doctor {}`; --no-probe leaves the probe pod out", driver.node))
                         .into());
                 }
                 trying_since = Instant::now();
@@ -181,5 +181,37 @@ impl Action for Verify {
         }
         driver.make_record_whole().await?;
         DONE
+    }
+}
+
+/// The same probe before any change. Where policy blocks it, it would otherwise fail a sound upgrade, and then its
+/// rollback too.
+#[derive(Serialize, Deserialize)]
+pub struct Baseline(pub Verify);
+
+impl Action for Baseline {
+    type Context = Driver;
+    const NAME: &'static str = "baseline";
+
+    fn summary(&self) -> String {
+        "Check that a probe pod on the node can be reached now".into()
+    }
+
+    fn effect(&self) -> Effect {
+        Effect::None
+    }
+
+    fn deadline(&self) -> Duration {
+        self.0.deadline()
+    }
+
+    async fn run(&self, driver: &Driver, notes: &Notes) -> StepResult {
+        self.0.run(driver, notes).await.map_err(|stop| match stop {
+            Stop::Failed(problem) if problem.code == Code::Timeout => Stop::Refused(problem.remedy(format!(
+                "if policy blocks the pod or ICMP to it, add --no-probe; else see `nodeagent doctor {}`, or rejoin with --clean-network",
+                driver.node
+            ))),
+            other => other,
+        })
     }
 }
