@@ -67,7 +67,9 @@ fn what_would_fail_a_join_is_named_first() {
     let before = lab.on("w1", &format!("cat {config}")).ok();
     lab.on("w1", &format!("sed -i '3a systemd_cgroup = true' {config}; systemctl restart containerd")).ok();
     finds(&lab, "cri-failed-to-load", "systemd_cgroup");
-    let disable = format!("sed -i -e 4d -e '1a disabled_plugins = [\"io.containerd.grpc.v1.cri\"]' {config}; systemctl restart containerd");
+    let disable = format!(
+        "sed -i -e 4d -e '1a disabled_plugins = [\"io.containerd.grpc.v1.cri\"]' {config}; systemctl restart containerd"
+    );
     cures(&lab, &disable, "cri-disabled", "disabled_plugins");
     assert_eq!(lab.on("w1", &format!("grep -vxF 'disabled_plugins = []' {config}")).ok(), before);
     // A refused join leaves ca.crt behind, and that fails the next.

@@ -45,8 +45,11 @@ struct Job {
 
 const REJOIN: Job = Job { flags: "--strategy rejoin", versions: ["1.31.4", "1.32.3"], only: &[] };
 const IN_PLACE: Job = Job { flags: "--strategy in-place", versions: ["1.32.2", "1.32.3"], only: &[] };
-const RECREATE: Job =
-    Job { flags: "--strategy rejoin --recreate-node --clean-network", only: &["recreate-node", "replace", "clean-network", "join"], ..REJOIN };
+const RECREATE: Job = Job {
+    flags: "--strategy rejoin --recreate-node --clean-network",
+    only: &["recreate-node", "replace", "clean-network", "join"],
+    ..REJOIN
+};
 
 impl Job {
     /// The command that takes `w1` to the version that it is not at, and that version.
@@ -71,7 +74,9 @@ impl Job {
                 places.extend([None].into_iter().chain(middles).map(|middle| place(&id, Some(&inner), middle)));
             }
         }
-        places.retain(|Place(step, inner, _)| self.only.is_empty() || self.only.contains(&&**inner.as_ref().unwrap_or(step)));
+        places.retain(|Place(step, inner, _)| {
+            self.only.is_empty() || self.only.contains(&&**inner.as_ref().unwrap_or(step))
+        });
         places
     }
 }

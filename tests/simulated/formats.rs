@@ -5,7 +5,11 @@ use std::{fs, path::PathBuf};
 use nodeagent_daemon::{Config, RestorePoint};
 use nodeagent_engine::Store;
 use nodeagent_fleet::upgrade::Record;
-use nodeagent_host::{Paths, network::Manifest, packages::{Apt, Packages}};
+use nodeagent_host::{
+    Paths,
+    network::Manifest,
+    packages::{Apt, Packages},
+};
 use nodeagent_pki::{Authority, Identity, Role};
 use nodeagent_proto::{Code, State};
 use serde_json::{Value, json};
@@ -18,7 +22,9 @@ pub fn fixture(name: &str) -> PathBuf {
 fn is_within(stored: &Value, read: &Value) -> bool {
     match (stored, read) {
         (Value::Object(fields), _) => fields.iter().all(|(name, value)| is_within(value, &read[name])),
-        (Value::Array(items), Value::Array(others)) => items.len() == others.len() && items.iter().zip(others).all(|(item, other)| is_within(item, other)),
+        (Value::Array(items), Value::Array(others)) => {
+            items.len() == others.len() && items.iter().zip(others).all(|(item, other)| is_within(item, other))
+        }
         _ => stored == read,
     }
 }
@@ -28,7 +34,8 @@ fn a_journal_opens_with_every_operation_and_step() {
     let dir = tempfile::tempdir().unwrap();
     fs::copy(fixture("journal.db"), dir.path().join("journal.db")).unwrap();
     let store = Store::open(&dir.path().join("journal.db")).unwrap();
-    let operations: Vec<_> = store.entries().unwrap().into_iter().map(|entry| store.operation(entry).unwrap()).collect();
+    let operations: Vec<_> =
+        store.entries().unwrap().into_iter().map(|entry| store.operation(entry).unwrap()).collect();
     let shown: Value = serde_json::from_slice(&fs::read(fixture("operations.json")).unwrap()).unwrap();
     assert!(operations.len() > 5 && is_within(&shown, &json!(operations)));
     for step in operations.iter().flat_map(|operation| operation.plan.steps.iter().chain(&operation.plan.undo)) {

@@ -14,7 +14,8 @@ use crate::formats::fixture;
 fn forms(text: &str) -> Vec<Vec<u8>> {
     let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
     let utf16 = |order: fn(u16) -> [u8; 2]| windows.encode_utf16().flat_map(order).collect();
-    let plain = [text.trim_end(), &format!("\n\n{}\n\n", text.replace('\n', " \n")), &windows[3..], &windows].map(Vec::from);
+    let plain =
+        [text.trim_end(), &format!("\n\n{}\n\n", text.replace('\n', " \n")), &windows[3..], &windows].map(Vec::from);
     plain.into_iter().chain([utf16(u16::to_le_bytes), utf16(u16::to_be_bytes)]).collect()
 }
 
@@ -29,7 +30,11 @@ fn pem_files() {
         assert_eq!(Identity::load(dir.path()).unwrap().principal, clean.principal);
         Authority::load(dir.path()).unwrap();
     }
-    for (key, cause) in [(read("ca.key"), "does not belong to tls.crt"), (read("tls.key")[..90].to_owned(), "tls.key"), (read("tls.crt"), "tls.key")] {
+    for (key, cause) in [
+        (read("ca.key"), "does not belong to tls.crt"),
+        (read("tls.key")[..90].to_owned(), "tls.key"),
+        (read("tls.crt"), "tls.key"),
+    ] {
         fs::write(dir.path().join("tls.key"), key).unwrap();
         let problem = Identity::load(dir.path()).err().unwrap();
         assert!(problem.detail.contains(cause) && problem.remedy.is_some(), "{problem}");
@@ -40,7 +45,9 @@ fn pem_files() {
 async fn kubeconfigs() {
     let (file, (served, _server)) = (tempfile::NamedTempFile::new().unwrap(), SimulatedCluster::new().serve().await);
     let clusters = format!("clusters:\n- name: c\n  cluster:\n    server: {}\n", served.server());
-    let text = format!("{clusters}users:\n- name: u\n  user:\n    token: hunter2\ncontexts:\n- name: x\n  context:\n    cluster: c\n    user: u\ncurrent-context: x\n");
+    let text = format!(
+        "{clusters}users:\n- name: u\n  user:\n    token: hunter2\ncontexts:\n- name: x\n  context:\n    cluster: c\n    user: u\ncurrent-context: x\n"
+    );
     for form in forms(&text) {
         fs::write(file.path(), form).unwrap();
         let cluster = Cluster::connect(Some(file.path()), None).await.unwrap();
@@ -50,7 +57,9 @@ async fn kubeconfigs() {
     for broken in [text.replace("    token", "\t\ttoken: [").into_bytes(), cut_utf16] {
         fs::write(file.path(), broken).unwrap();
         let problem = Cluster::connect(Some(file.path()), None).await.err().unwrap();
-        assert!(!problem.detail.contains("hunter2") && problem.remedy.is_some_and(|remedy| remedy.contains("--kubeconfig")));
+        assert!(
+            !problem.detail.contains("hunter2") && problem.remedy.is_some_and(|remedy| remedy.contains("--kubeconfig"))
+        );
     }
 }
 
@@ -62,7 +71,9 @@ fn configuration_and_join_lines() {
         assert_eq!(Config::load(file.path()).unwrap().listen, Some("[::1]:9".parse().unwrap()));
     }
     let hash = format!("sha256:{}", "0".repeat(64));
-    for form in forms(&format!("kubeadm join [2001:db8::1]:6443 --token abcdef.0123456789abcdef \\\n\t--discovery-token-ca-cert-hash {hash}\n")) {
+    for form in forms(&format!(
+        "kubeadm join [2001:db8::1]:6443 --token abcdef.0123456789abcdef \\\n\t--discovery-token-ca-cert-hash {hash}\n"
+    )) {
         let line: JoinLine = without_bom(&form).parse().unwrap();
         assert_eq!((&*line.discovery.endpoint, &line.discovery.ca_cert_hashes[0]), ("[2001:db8::1]:6443", &hash));
     }

@@ -5,6 +5,7 @@ use std::{
     net::{IpAddr, SocketAddr},
     path::Path,
     str::FromStr,
+    sync::Arc,
     time::Duration,
 };
 
@@ -12,6 +13,8 @@ use nodeagent_pki::Identity;
 use nodeagent_proto::{Code, Context, DEFAULT_PORT, Problem, Result, causes};
 use reqwest::{ClientBuilder, Method, RequestBuilder, Response, Url};
 use serde::de::DeserializeOwned;
+use tokio::{io::AsyncReadExt, net::TcpStream};
+use tokio_rustls::TlsConnector;
 
 /// `HOST`, `HOST:PORT`, or either with an IPv6 address.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -51,6 +54,7 @@ pub struct Transport {
     base: Url,
     place: String,
     if_unreachable: &'static str,
+    tls: Option<TlsConnector>,
 }
 
 fn builder() -> ClientBuilder {
@@ -67,8 +71,10 @@ fn builder() -> ClientBuilder {
 
 impl Transport {
     pub fn remote(identity: &Identity, node: &str, address: &Address) -> Result<Self> {
-        let http = builder().tls_backend_preconfigured(nodeagent_pki::client_config(identity, node)?).build();
+        let tls = nodeagent_pki::client_config(identity, node)?;
+        let http = builder().tls_backend_preconfigured(tls.clone()).build();
         Ok(Self {
+            tls: Some(Arc::new(tls).into()),
             http: http.context("configuring TLS")?,
             base: address.0.clone(),
             place: address.to_string(),
@@ -82,6 +88,7 @@ impl Transport {
             base: Url::parse("http://localhost/v1").context("the local address")?,
             place: socket.display().to_string(),
             if_unreachable: "start it with `sudo nodeagent install`, or name a node",
+            tls: None,
         })
     }
 
@@ -110,8 +117,27 @@ impl Transport {
         })
     }
 
+    /// In TLS 1.3 a refusal of our certificate comes after the handshake. If it beats our request, the HTTP library
+    /// reports only a closed connection, so we shake hands again just to hear it.
+    async fn hear_refusal(&self) -> Option<Problem> {
+        let (tls, stream) = (self.tls.as_ref()?, TcpStream::connect(&self.place).await.ok()?);
+        let mut stream = tls.connect("agent".try_into().ok()?, stream).await.ok()?;
+        let refusal = nodeagent_pki::explain_tls_error(&stream.read_u8().await.err()?)?;
+        Some(refusal.during(format!("at {}", self.place)))
+    }
+
     pub async fn send(&self, request: RequestBuilder) -> Result<Response> {
-        let response = request.send().await.map_err(|error| self.explain(&error))?;
+        let response = match request.send().await {
+            Ok(response) => response,
+            Err(error) => {
+                let problem = self.explain(&error);
+                if problem.code != Code::Unreachable || error.is_connect() || error.is_timeout() {
+                    return Err(problem);
+                }
+                let refusal = tokio::time::timeout(Duration::from_secs(1), self.hear_refusal()).await;
+                return Err(refusal.ok().flatten().unwrap_or(problem));
+            }
+        };
         let status = response.status();
         if status.is_success() {
             return Ok(response);

@@ -79,8 +79,7 @@ pub fn disk(evidence: &Evidence) -> Vec<Found> {
     let look = |dir: &str| {
         let (total, free) = files::disk_space(&evidence.paths.join(dir)).ok()?;
         let is_full = free < (total / 100 * evicts_at).max(100 << 20);
-        let seen = format!(
-            "the disk that holds {dir} has {} MiB free of {}", free >> 20, total >> 20);
+        let seen = format!("the disk that holds {dir} has {} MiB free of {}", free >> 20, total >> 20);
         let seen = if evicts_at > 0 { format!("{seen}, and the kubelet evicts pods below {evicts_at}%") } else { seen };
         (is_full || free < total / 80 * evicts_at)
             .then(|| (total, Found::new(id::DISK_LOW, error_if(is_full), seen, "free space there")))

@@ -10,7 +10,7 @@ const READ_THE_LOG: &str = "read `nodeagent logs containerd` for this node";
 fn config_is_newer(evidence: &Evidence) -> bool {
     let edited = evidence.paths.containerd_config().metadata().and_then(|file| file.modified()).ok();
     let started = evidence.containerd.as_ref().and_then(|unit| unit.since);
-    edited.zip(started).is_some_and(|(edited, started)| edited > started.into())
+    edited.zip(started).is_some_and(|(edited, started)| edited > std::time::SystemTime::from(started))
 }
 
 pub fn health(evidence: &Evidence) -> Vec<Found> {
