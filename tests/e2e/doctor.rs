@@ -49,6 +49,7 @@ fn what_would_fail_a_join_is_named_first() {
             "runtime-ambiguous",
             "/run/cri-dockerd.sock",
         ),
+        ("crio", "systemd-socket-activate -a -l /run/crio/crio.sock cat", "runtime-ambiguous", "/run/crio/crio.sock"),
     ] {
         lab.on("w1", &format!("systemd-run -u {unit} {program}")).ok();
         eventually("it listens", || doctor(&lab, "").code == 4);
@@ -72,6 +73,12 @@ fn what_would_fail_a_join_is_named_first() {
     );
     cures(&lab, &disable, "cri-disabled", "disabled_plugins");
     assert_eq!(lab.on("w1", &format!("grep -vxF 'disabled_plugins = []' {config}")).ok(), before);
+    cures(
+        &lab,
+        "ip link add cni0 type bridge; ip addr add 10.244.99.1/24 dev cni0",
+        "bridge-address-stale",
+        "earlier cluster",
+    );
     // A refused join leaves ca.crt behind, and that fails the next.
     cures(&lab, &format!("! {line} --node-name w2"), "join-leftovers", "/etc/kubernetes/pki/ca.crt");
 
@@ -141,14 +148,18 @@ fn a_ready_node_with_a_dead_pod_network_is_diagnosed_and_cured() {
     let stale_bridge = "ip link add cni0 type bridge; ip addr add 10.244.99.1/24 dev cni0";
     cure_with_pod(stale_bridge, "bridge-address-stale", "already has an IP address different from");
     let subnet = lab.get("node w1")["spec"]["podCIDR"].as_str().unwrap().replace(".0/24", "");
-    let leak = format!("cd /var/lib/cni/networks/cbr0; for f in {subnet}.{{2..254}}; do echo dead >$f; done");
+    let leak = format!(
+        "cd /var/lib/cni/networks/cbr0; for f in {subnet}.{{2..254}}; do printf '%064d' 7 >$f; done; touch -d '1 hour ago' *"
+    );
     cure_with_pod(&leak, "ipam-leases-leaked", "no IP addresses available");
     lab.on("w1", r#"echo '{"cniVersion":"0.4.0","name":"old","type":"cilium-cni"}' >/etc/cni/net.d/05-old.conf"#).ok();
     lab.run(IN_PLACE).exits(3).says("[cni-stale-config]");
     cure_with_pod("true", "cni-stale-config", "failed to find plugin");
     lab.on("w1", "grep cilium-cni /var/lib/nodeagent/backups/fixes/*/05-old.conf").ok();
 
-    cures(&lab, "rm /etc/cni/net.d/*; sleep 1", "cni-not-initialized", "cni plugin not initialized");
+    lab.on("w1", "rm /etc/cni/net.d/*").ok();
+    eventually("the cluster sees it too", || doctor(&lab, "").stdout.contains("node-condition"));
+    cures(&lab, "true", "cni-not-initialized", "cni plugin not initialized");
     let rival = "ip link add cilium_vxlan type vxlan external dstport 8472; ip link add cilium_fan type bridge";
     cures(&lab, rival, "cni-rival-links", "has left cilium_vxlan,");
     cures(&lab, "iptables-legacy -t nat -N KUBE-SERVICES", "iptables-split", "1 in iptables-legacy");
@@ -181,6 +192,7 @@ fn a_bundle_has_the_evidence_and_none_of_the_secrets() {
         "w1",
         r#"printf 'HTTPS_PROXY=http://me:hunter2@192.0.2.1:3128\n# --token abcdef.hunter2hunter2ab\n' >/etc/default/kubelet
            printf '[plugins."io.containerd.grpc.v1.cri".registry.configs.r.auth]\npassword = "hunter2"\n' >>/etc/containerd/config.toml
+           sed 's/^/#/' /var/lib/kubelet/pki/kubelet-client-current.pem >>/var/lib/kubelet/config.yaml
            echo 'token: hunter2' >/etc/cni/net.d/calico-kubeconfig"#,
     )
     .ok();
@@ -190,7 +202,12 @@ fn a_bundle_has_the_evidence_and_none_of_the_secrets() {
         .says("w1/kubelet.log")
         .says("w1/files/etc/containerd/config.toml");
     let all = lab.run("tar -xOf help.tar.gz").ok();
-    assert!(all.contains("192.0.2.1:3128") && all.contains("Started kubelet") && all.contains("proxy-intercepts"));
+    assert!(
+        all.contains("192.0.2.1:3128")
+            && all.contains("BEGIN CERTIFICATE")
+            && all.contains("Started kubelet")
+            && all.contains("proxy-intercepts")
+    );
     assert!(!all.contains("hunter2") && !all.contains("PRIVATE KEY"));
     assert_eq!(lab.run("stat -c %a help.tar.gz").ok(), "600");
     doctor(&lab, "--bundle help.tar.gz").exits(3).says("already exists");

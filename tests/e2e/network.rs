@@ -12,12 +12,14 @@ const OTHERS: &str = r#"
     done
     nft add table inet firewalld; nft add table ip kube-proxy-notes; ipset create f2b-sshd hash:ip; ipset create calibre hash:ip
     for link in docker0 california flannel-ish lxcbr0; do ip link add $link type bridge; done
-    ip route add 192.0.2.0/24 via 10.77.0.1 proto bird; ip route add 10.245.0.0/16 via 10.77.0.1; ip netns add mine
-    mkdir -p /etc/cni/net.d /var/lib/cni/networks/podman /run/flannel
+    ip route add 192.0.2.0/24 via 10.77.0.1 proto bird; ip route add 10.244.128.0/23 via 10.77.0.1; ip netns add mine
+    ip route add blackhole 198.51.100.0/26 proto bird; ip route add 10.244.200.0/24 via 10.77.0.1 proto static
+    mkdir -p /etc/cni/net.d /var/lib/cni/networks/{podman,web,nomad} /run/flannel; touch /var/lib/cni/networks/{web,nomad}/10.89.0.2
+    echo '{"name": "web", "type": "bridge", "bridge": "cni-podman1"}' >/etc/cni/net.d/web.conflist
     echo '{"name": "podman", "type": "bridge"}' >/etc/cni/net.d/87-podman.conflist; touch /var/lib/cni/networks/podman/10.88.0.2"#;
 
 const RULES_AND_FILES: &str = r#"
-    ipset create cali40masq-ipam-pools hash:net; ipset add cali40masq-ipam-pools 10.244.0.0/16
+    ipset create cali40masq-ipam-pools hash:net; ipset add cali40masq-ipam-pools 10.246.0.0/16
     ipset create KUBE-CLUSTER-IP hash:ip; ipset create cilium_node_set_v4 hash:ip
     for t in iptables-nft ip6tables-nft iptables-legacy ip6tables-legacy; do
       $t -t nat -N KUBE-SERVICES; $t -t nat -N KUBE-SVC-NPX46M4PTMTKRN6Y; $t -t nat -A KUBE-SERVICES -j KUBE-SVC-NPX46M4PTMTKRN6Y
@@ -30,21 +32,22 @@ const RULES_AND_FILES: &str = r#"
     iptables -A cali-INPUT -m set --match-set cali40masq-ipam-pools src -j RETURN
     for table in 'ip kube-proxy' 'ip6 kube-proxy' 'ip flannel-ipv4' 'ip calico'; do nft "add table $table; add chain $table x"; done
     mkdir -p /var/lib/calico /var/lib/cni/networks/cbr0; echo w1 >/var/lib/calico/nodename; echo id >/var/lib/cni/networks/cbr0/10.244.1.2
-    echo FLANNEL_NETWORK=10.244.0.0/16 >/run/flannel/subnet.env
+    printf 'FLANNEL_NETWORK=10.244.0.0/16\nFLANNEL_SUBNET=10.244.1.1/24\n' >/run/flannel/subnet.env
     for file in 10-flannel.conflist 10-calico.conflist calico-kubeconfig 05-cilium.conflist; do echo {} >/etc/cni/net.d/$file; done"#;
 
 const LINKS_AND_ROUTES: &str = "
     for link in cni0 kube-ipvs0 flannel.1 vxlan.calico; do ip link add $link type bridge; done
     ip link add cilium_host type veth peer name cilium_net; ip link add cali0123456789a type veth peer name lxc_health
     ip route add 10.244.7.0/24 via 10.77.0.10; ip route add blackhole 10.246.1.0/26 proto 80
-    ip route add blackhole 10.246.2.0/26 proto bird; ip -6 route add blackhole fd00:1::/122 proto 80
+    ip route add 10.246.2.0/26 via 10.77.0.10 proto bird; ip -6 route add blackhole fd00:1::/122 proto 80
     ip netns add cni-0a1b2c3d-0000-1111-2222-0123456789ab";
 
 #[test]
 fn every_cni_is_cleaned_away_with_all_else_identical_and_can_be_restored() {
     let lab = Lab::with_machine("1.32.3");
     let rules = "for t in ip{,6}tables-{nft,legacy}; do for table in filter nat raw mangle; do $t -t $table -S; done; done
-        nft list tables | sort; ipset save | sort; find /etc/cni/net.d /var/lib/{cni,calico} /run/flannel -type f 2>/dev/null | sort || true";
+        nft list tables | sort; ipset save | sort; find /etc/cni/net.d /var/lib/{cni,calico} /run/flannel -type f -exec md5sum {} + 2>/dev/null | sort || true
+        nft list table ip calico 2>/dev/null || true";
     let links = "ls /sys/class/net /run/netns; ip route; ip -6 route";
     let state = || [rules, links].map(|script| lab.on("w1", script).ok());
     let network = |verb: &str| lab.run(&format!("nodeagent network {verb} --agent w1=10.77.0.11 --yes"));
@@ -65,6 +68,9 @@ fn every_cni_is_cleaned_away_with_all_else_identical_and_can_be_restored() {
         network("restore").exits(0);
         assert_eq!(state()[0], dirty_rules);
     }
+
+    lab.on("w1", "cd /etc/cni/net.d; mv 05-cilium.conflist 06-new.conflist").ok();
+    network("restore").exits(3).says("05-cilium.conflist would win over 06-new.conflist");
 
     for _ in 0..6 {
         lab.on("w1", "ip link add cni0 type bridge; nodeagent network clean --local --yes").ok();

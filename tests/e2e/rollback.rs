@@ -55,7 +55,7 @@ fn a_failed_join_is_rolled_back_and_the_judge_misses_only_the_upgrade() {
     let before = state(&lab);
     let command = format!("{REJOIN} --recreate-node --clean-network");
     let (ran, verdict) = lab.judged("1.29.4", || fail(&lab, &command, &break_kubelet("kubelet --version | grep 1.32")));
-    ran.exits(5).says("kubelet exits as soon as it starts");
+    ran.exits(5).says("kubelet exits as soon as it starts").says("[kubelet-crashing]");
     assert_eq!(verdict.lost, ["success"]);
     assert_is_back(&lab, &before, "1.29.4");
 }

@@ -97,6 +97,8 @@ async fn files_give_their_finding_and_no_other() {
         ),
         (&[("etc/cni/net.d/05-cut.conf", "{")], "cni-stale-config: wins over 10-pods.conflist"),
         (&[("etc/cni/net.d/99-loses.conf", "{")], ""),
+        (&[("etc/cni/net.d/87-podman.conf", "{")], ""),
+        (&[("etc/cni/net.d/01-podman.conf", "{")], "cni-stale-config: another container engine"),
         (
             &[
                 ("var/lib/cni/networks/pods/10.244.1.2", "1\r\neth0"),
@@ -112,6 +114,11 @@ async fn files_give_their_finding_and_no_other() {
     let machine = healthy();
     files::remove(&machine.paths.join(BRIDGE)).unwrap();
     assert_finds(&machine, "bridge-netfilter-off: br_netfilter is not loaded").await;
+
+    // Any disk that holds a file is below this threshold.
+    machine.write("var/lib/kubelet/config.yaml", "evictionHard: {nodefs.available: 100%}");
+    let found = diagnose(&machine.host(), &DoctorRequest::default(), None).await.findings;
+    assert!(found.iter().any(|finding| finding.id == id::DISK_LOW && finding.evidence.ends_with("below 100%")));
 }
 
 #[tokio::test]
@@ -162,6 +169,23 @@ async fn an_error_blocks_an_upgrade_unless_it_is_ignored_by_its_id() {
         let plan = agent.plan(&OperationRequest { ignore_findings, ..request.clone() }).await.unwrap();
         assert_eq!(plan.blockers.iter().map(|blocker| blocker.finding.as_deref()).collect::<Vec<_>>(), blockers);
     }
+}
+
+#[tokio::test]
+async fn what_may_be_in_use_is_not_offered_for_fixing() {
+    // It serves pods, but with its kubeconfig somewhere else.
+    let machine = healthy();
+    files::remove(&machine.paths.kubeconfig()).unwrap();
+    machine.parts().links.insert("cni0".into());
+    let found: Vec<_> = findings(&machine).await.into_iter().map(|finding| (finding.id, finding.fixable)).collect();
+    assert_eq!(found, [(id::JOIN_LEFTOVERS.into(), false), (id::BRIDGE_ADDRESS_STALE.into(), false)]);
+
+    // Its flannel takes a subnet from somewhere other than the podCIDR.
+    let machine = healthy();
+    machine.parts().links.insert("cni0".into());
+    assert_finds(&machine, "bridge-address-stale: 10.244.99.1").await;
+    machine.write("run/flannel/subnet.env", "FLANNEL_SUBNET=10.244.99.1/24");
+    assert_finds(&machine, "").await;
 }
 
 #[test]

@@ -118,6 +118,14 @@ mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
+        fn only_a_live_swap_line_of_fstab_counts(device in "[/A-Z][!-~]{0,9}", gap in "[ \t]{1,3}", options in "sw|defaults|pri=1,noauto", lead in " ?#? ?") {
+            let dir = tempfile::tempdir()?;
+            let (paths, line) = (Paths::at(dir.path()), [&*device, "none", "swap", &options, "0 0\r\n"].join(&gap));
+            files::write(&paths.join("etc/fstab"), format!("/dev/a /swap ext4 rw\n{lead}{line}"), 0o644)?;
+            prop_assert_eq!(swap_at_boot(&paths).len(), usize::from(!lead.contains('#') && !options.contains("noauto")));
+        }
+
+        #[test]
         fn the_last_live_assignment_wins_however_it_is_spelt(
             before in "[ -~\n]{0,60}",
             line in r"[ \t]{0,2}-?net[./]ipv4[./](ip_forward|conf\.all\.forwarding) {0,2}= {0,2}0( # why)?\r?",

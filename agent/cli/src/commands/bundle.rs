@@ -5,11 +5,25 @@ use std::{collections::BTreeMap, path::Path};
 use flate2::{Compression, write::GzEncoder};
 use nodeagent_daemon::{Host, scrub};
 use nodeagent_proto::{Code, Context, Diagnosis, Result};
-use serde_json::json;
+use serde_json::{Value, json};
 use tempfile::NamedTempFile;
 
 use super::look::status_of;
 use crate::targets::Target;
+
+/// Scrubbed string by string, so that it is still JSON afterwards.
+fn document(mut value: Value) -> String {
+    fn clean(value: &mut Value) {
+        match value {
+            Value::String(text) => *text = scrub(text),
+            Value::Array(items) => items.iter_mut().for_each(clean),
+            Value::Object(fields) => fields.values_mut().for_each(clean),
+            _ => {}
+        }
+    }
+    clean(&mut value);
+    format!("{value:#}")
+}
 
 async fn gather(target: &Target) -> Result<BTreeMap<String, String>> {
     let client = target.client.clone()?;
@@ -19,8 +33,8 @@ async fn gather(target: &Target) -> Result<BTreeMap<String, String>> {
         }
         files => files?,
     };
-    files.insert("status.json".into(), format!("{:#}", json!(status_of(target).await?)));
-    files.insert("operations.json".into(), format!("{:#}", json!(client.operations(20).await.unwrap_or_default())));
+    files.insert("status.json".into(), document(json!(status_of(target).await?)));
+    files.insert("operations.json".into(), document(json!(client.operations(20).await.unwrap_or_default())));
     Ok(files)
 }
 
@@ -30,11 +44,11 @@ pub async fn write(targets: &[Target], diagnoses: &[Diagnosis], draft: NamedTemp
     for (target, diagnosis) in targets.iter().zip(diagnoses) {
         let mut files = match gather(target).await {
             Err(problem) if problem.code == Code::Forbidden => return Err(problem),
-            files => files.unwrap_or_else(|problem| [("error.txt".into(), problem.detail)].into()),
+            files => files.unwrap_or_else(|problem| [("error.txt".into(), scrub(&problem.detail))].into()),
         };
-        files.insert("doctor.json".into(), format!("{:#}", json!(diagnosis)));
+        files.insert("doctor.json".into(), document(json!(diagnosis)));
         for (name, text) in files {
-            let (text, mut header) = (scrub(&text), tar::Header::new_gnu());
+            let mut header = tar::Header::new_gnu();
             header.set_size(text.len() as u64);
             header.set_mode(0o600);
             header.set_mtime(jiff::Timestamp::now().as_second().cast_unsigned());

@@ -10,20 +10,22 @@ use nodeagent_host::{
 use nodeagent_proto::{Unit, redact};
 use regex::Regex;
 
-const SECRETS: [(&str, &str); 5] = [
+const SECRETS: [(&str, &str); 6] = [
     (r"(?s)-----BEGIN [A-Z ]*PRIVATE KEY-----.*?(?:-----END [A-Z ]*PRIVATE KEY-----|$)", "[redacted]"),
     // A JSON web token, and base64 of a PEM header.
     (r"\b(?:eyJ[\w-]{8,}\.[\w.-]+|LS0tLS1CRUdJTi[\w+/=]+)", "[redacted]"),
     (r#"(?i)(_proxy["']?\s*[=:]\s*["']?(?:\w+://)?)\S*@"#, "$1[redacted]@"),
+    // A password with a slash in it. A port followed by a path is not one.
+    (r"(://[^/\s:@]+:)\d*[^\d\s/]\S*@", "$1[redacted]@"),
     (r#"(?i)\b(bearer|basic) +[\w.~+/=-]{8,}"#, "$1 [redacted]"),
     (
-        r#"(?i)((?:passw(?:or)?d|secret|token|\bauth|authorization|key-data|[a-z]_key|apikey)\\?["']?[ \t]*[=:][ \t]*)(?:\\"[^"\n]*"|"(?:[^"\\\n]|\\.)*"|'[^'\n]*'|\[[^\]\n]*\]|[^\s,{}"\\]+)"#,
+        r#"(?i)((?:passw(?:or)?d|secret|token|\bauth|authorization|key-data|[a-z]_key|(?:api|access|private)-?key)\\?["']?[ \t]*[=:][ \t]*|--(?:password|token)[ \t]+)(?:"""(?s:.*?)"""|\\"[^"\n]*"|"(?:[^"\\\n]|\\.)*"|'[^'\n]*'|\[[^\]\n]*\]|[^\s,{}"\\]+)"#,
         r#"$1"[redacted]""#,
     ),
 ];
 
 pub fn scrub(text: &str) -> String {
-    static PATTERNS: LazyLock<[(Regex, &str); 5]> =
+    static PATTERNS: LazyLock<[(Regex, &str); 6]> =
         LazyLock::new(|| SECRETS.map(|(source, with)| (Regex::new(source).expect("patterns are constants"), with)));
     PATTERNS.iter().fold(redact(text), |text, (pattern, with)| pattern.replace_all(&text, *with).into_owned())
 }
@@ -73,6 +75,11 @@ mod tests {
                 "Environment=\"https_proxy=me:SECRETODD@proxy:3128\"",
                 "deb https://SECRET@mirror/deb/ /",
                 "  password = \"a ODD SECRET\"",
+                "deb https://me:p/ODDSECRET@mirror/deb/ /",
+                "X-Api-Key = [\"SECRET\"]",
+                "secretAccessKey: SECRET",
+                "login --password SECRET",
+                "password = \"\"\"\nSECRET\"\"\"",
                 "identitytoken = 'SECRET'",
                 "authorization = [\"Basic SECRET\"]",
                 "\"etcd_key\": \"SECRET\",",

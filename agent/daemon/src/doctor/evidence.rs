@@ -80,7 +80,7 @@ async fn live_sockets(paths: &Paths) -> Vec<&'static str> {
 }
 
 /// A stopped process is known to be frozen, with no wait for its silence.
-async fn ask_runtime(host: &Host, socket: &str) -> (Result<Service>, Result<Runtime>, Option<Vec<Pod>>) {
+async fn ask_runtime(host: &Host, socket: &str) -> (Result<Service>, Result<Runtime>, Option<Result<Vec<Pod>>>) {
     let unit = in_time(host.services.state(Unit::Containerd)).await;
     let pid = unit.as_ref().ok().and_then(|unit| unit.pid).filter(|_| socket.contains("containerd"));
     if let Some(pid) = pid.filter(|pid| processes::is_stopped(&host.paths, *pid)) {
@@ -88,7 +88,7 @@ async fn ask_runtime(host: &Host, socket: &str) -> (Result<Service>, Result<Runt
         return (unit, Err(Problem::new(Code::Timeout, detail)), None);
     }
     let (status, pods) = tokio::join!(host.runtime.status(socket), in_time(host.runtime.pods(socket)));
-    (unit, status, pods.ok())
+    (unit, status, Some(pods))
 }
 
 impl Evidence {
@@ -143,7 +143,7 @@ impl Evidence {
             if_due(member.as_ref().map(|member| host.apiserver.pods(&member.node_name))),
         );
 
-        let mut unchecked = Vec::new();
+        let (links, mut unchecked) = (host.network.links(), Vec::new());
         let mut skip =
             |part: &str, reason: &str| unchecked.push(Unavailable { part: part.into(), reason: reason.into() });
         if !is_root {
@@ -158,6 +158,9 @@ impl Evidence {
             ("kubelet log", log.as_ref().err()),
             ("packages", packages.as_ref().err()),
             ("iptables", chains.as_ref().err()),
+            ("dpkg", database.as_ref().err().filter(|problem| problem.finding.is_none() && packages.is_ok())),
+            ("sandboxes", sandboxes.as_ref().and_then(|all| all.as_ref().err()).filter(|_| runtime.is_ok())),
+            ("links", links.as_ref().err()),
             ("the Node", node.as_ref().and_then(|node| node.as_ref().err())),
             ("the node's pods", pods.as_ref().and_then(|pods| pods.as_ref().err())),
         ];
@@ -185,7 +188,8 @@ impl Evidence {
             cluster_version: admitted_to.or(version.and_then(Result::ok).flatten()),
             node: node.and_then(Result::ok),
             pods: pods.and_then(Result::ok),
-            links: host.network.links().unwrap_or_default(),
+            links: links.unwrap_or_default(),
+            sandboxes: sandboxes.and_then(Result::ok),
             bridge_addresses: host.network.bridge_addresses().unwrap_or_default(),
             chains: chains.unwrap_or_default(),
             paths: paths.clone(),
@@ -194,7 +198,6 @@ impl Evidence {
             server,
             socket,
             live_sockets,
-            sandboxes,
             clock_offset,
             admission,
             unchecked,
@@ -203,6 +206,12 @@ impl Evidence {
 
     pub fn is_joined(&self) -> bool {
         self.paths.kubeconfig().exists()
+    }
+
+    /// Nothing runs here. A machine that kubeadm has not joined may still serve under k3s, or with its files elsewhere.
+    pub fn is_idle(&self) -> bool {
+        self.port_holder.is_none()
+            && self.sandboxes.as_ref().is_some_and(|all| !all.iter().any(|sandbox| sandbox.is_up))
     }
 
     pub fn is_ready(&self) -> bool {

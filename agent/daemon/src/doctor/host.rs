@@ -8,10 +8,12 @@ use nodeagent_proto::id;
 use super::{Cure, Evidence, Found, error_if, network};
 
 pub fn swap(evidence: &Evidence) -> Vec<Found> {
-    if evidence.setting("fail-swap-on", "failSwapOn").is_some_and(|fails| fails == "false") {
+    let (now, later, mut found) = (boot::active_swap(&evidence.paths), boot::swap_at_boot(&evidence.paths), Vec::new());
+    // It may be allowed in a drop-in, which is not read here.
+    let has_drop_ins = evidence.kubelet_flags.iter().any(|flag| flag.name == "config-dir");
+    if has_drop_ins || evidence.setting("fail-swap-on", "failSwapOn").is_some_and(|fails| fails == "false") {
         return Vec::new();
     }
-    let (now, later, mut found) = (boot::active_swap(&evidence.paths), boot::swap_at_boot(&evidence.paths), Vec::new());
     const OR_ALLOW: &str = "or set failSwapOn: false for the kubelet";
     if !now.is_empty() {
         let seen = format!("swap is on ({}), and a kubelet refuses to start with it", now.join(", "));
@@ -54,7 +56,8 @@ fn must_be_on(
 
 pub fn kernel_settings(evidence: &Evidence) -> Vec<Found> {
     let (paths, ranges, mut found) = (&evidence.paths, evidence.pod_ranges(), Vec::new());
-    if ranges.is_empty() || ranges.iter().any(|range| range.addr().is_ipv4()) {
+    let joins_over_ipv6 = evidence.server.as_ref().is_some_and(|url| url.contains('['));
+    if (ranges.is_empty() && !joins_over_ipv6) || ranges.iter().any(|range| range.addr().is_ipv4()) {
         found.extend(must_be_on(evidence, boot::FORWARDING, "0", [id::FORWARDING_OFF, id::FORWARDING_OFF_AT_BOOT]));
     }
     if !network::uses_bridge(evidence) {

@@ -49,11 +49,11 @@ pub fn certificate(evidence: &Evidence) -> Vec<Found> {
 pub fn leftovers(evidence: &Evidence) -> Vec<Found> {
     let (paths, left) = (&evidence.paths, join_leftovers(&evidence.paths));
     let bootstrap = paths.bootstrap_kubeconfig();
-    let found = if !evidence.is_joined() && !left.is_empty() {
+    let found = if !evidence.is_joined() && !left.is_empty() && evidence.port_holder.is_none() {
         let seen = format!("the machine has not joined, but an earlier join left {}", left.join(", "));
         // On a control plane these files are the cluster's own.
-        let cure = (!paths.pki().join("ca.key").exists() && !nodeagent_host::kubelet::is_control_plane(paths))
-            .then_some(Cure::ClearJoin);
+        let is_worker = !paths.pki().join("ca.key").exists() && !nodeagent_host::kubelet::is_control_plane(paths);
+        let cure = (is_worker && evidence.is_idle()).then_some(Cure::ClearJoin);
         Found::error(id::JOIN_LEFTOVERS, seen, "reset it, then join again").cured_by(cure)
     } else if evidence.is_ready() && bootstrap.exists() && paths.kubelet_flags().exists() {
         let seen = format!("kubeadm join was cut off near its end: {} still holds its token", bootstrap.display());

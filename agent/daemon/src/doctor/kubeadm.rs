@@ -10,7 +10,7 @@ const SIGNS: [(&str, &str); 16] = [
     ("is invalid for this cluster or it has expired", id::TOKEN_INVALID),
     ("are pinned", id::CA_HASH_MISMATCH),
     ("proxyconnect", id::PROXY_INTERCEPTS),
-    ("has expired or is not yet valid", id::CLOCK_SKEW),
+    ("Z is before 2", id::CLOCK_SKEW),
     ("multiple CRI endpoints", id::RUNTIME_AMBIGUOUS),
     ("unknown service runtime.", id::CRI_DISABLED),
     ("ERROR CRI", id::RUNTIME_DOWN),
@@ -24,7 +24,9 @@ const SIGNS: [(&str, &str); 16] = [
 /// Names the finding that a failure is a case of. Warnings are passed over: kubeadm goes on after them.
 pub fn translate(problem: Problem) -> Problem {
     let fatal = || problem.detail.lines().filter(|line| !line.contains("[WARNING"));
-    match SIGNS.iter().find(|(sign, _)| problem.finding.is_none() && fatal().any(|line| line.contains(sign))) {
+    match SIGNS.iter().find(|(sign, _)| {
+        problem.finding.is_none() && problem.detail.starts_with("kube") && fatal().any(|line| line.contains(sign))
+    }) {
         Some((_, id)) => {
             let remedy = problem
                 .remedy
@@ -48,7 +50,7 @@ mod tests {
             ("kubelet exits as soon as it starts: running with swap on is not supported", Some(id::SWAP_ON)),
             ("[WARNING HTTPProxy]: proxyconnect\nsomething new", None),
         ] {
-            assert_eq!(translate(Problem::failed(said)).finding.as_deref(), id);
+            assert_eq!(translate(Problem::failed(format!("kubeadm failed:\n{said}"))).finding.as_deref(), id);
         }
     }
 }

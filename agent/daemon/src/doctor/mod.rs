@@ -56,6 +56,7 @@ pub enum Cure {
     EnableCri,
     RestartRuntime,
     ClearJoin,
+    CleanNetwork,
     RemoveFile(PathBuf),
     RemoveLink(String),
     CleanBackend(String),
@@ -99,6 +100,8 @@ fn error_if(is_broken: bool) -> Severity {
 
 pub fn check(evidence: &Evidence) -> Vec<Found> {
     let mut found: Vec<_> = CHECKS.iter().flat_map(|check| check(evidence)).collect();
+    // Evidence quotes logs, and a viewer may read it.
+    found.iter_mut().for_each(|found| found.finding.evidence = scrub(&found.finding.evidence));
     found.sort_by_key(|found| found.finding.severity);
     found
 }

@@ -40,6 +40,9 @@ fn missing_plugin(evidence: &Evidence, config: &Config) -> Option<String> {
 
 /// Why a configuration cannot give pods a network.
 fn fault(evidence: &Evidence, config: &Config) -> Option<String> {
+    if config.is_foreign {
+        return evidence.is_joined().then(|| "belongs to another container engine".into());
+    }
     if config.plugins.is_empty() {
         return Some("is not a CNI configuration that can be read".into());
     }
@@ -72,7 +75,7 @@ pub fn configuration(evidence: &Evidence) -> Vec<Found> {
         Some(good) => faulty
             .map(|(config, why)| {
                 let seen = format!("{} wins over {}, and {why}", name(config), files::name_of(&good.file));
-                let cure = (config.file.parent() == Some(&evidence.paths.cni_configs())).then(|| Cure::RemoveFile(config.file.clone()));
+                let cure = (!config.is_foreign && config.file.parent() == Some(&evidence.paths.cni_configs())).then(|| Cure::RemoveFile(config.file.clone()));
                 Found::error(id::CNI_STALE_CONFIG, seen, "move that file away").cured_by(cure)
             })
             .collect(),
@@ -106,30 +109,31 @@ fn stale_bridge(evidence: &Evidence) -> Option<Found> {
     let ranges = evidence.pod_ranges();
     let address =
         evidence.bridge_addresses.iter().find(|address| !ranges.iter().any(|range| range.contains(*address)))?;
-    let remove = Cure::RemoveLink(BRIDGE.into());
     if !evidence.is_joined() {
         let seen = format!(
             "{BRIDGE} still has {address} from an earlier cluster, so the node would be Ready with a dead pod network"
         );
-        // Another engine may be using it.
-        let cure = configs(evidence).iter().all(|config| !config.is_foreign).then_some(remove);
-        return Some(
-            Found::error(id::BRIDGE_ADDRESS_STALE, seen, "remove that link, or run `nodeagent network clean`")
-                .cured_by(cure),
-        );
+        // Something else may be using it. The old configuration must go too, or the first pod would build it again.
+        let cure = (evidence.is_idle() && configs(evidence).iter().all(|config| !config.is_foreign))
+            .then_some(Cure::CleanNetwork);
+        return evidence
+            .port_holder
+            .is_none()
+            .then(|| Found::error(id::BRIDGE_ADDRESS_STALE, seen, "run `nodeagent network clean`").cured_by(cure));
     }
     // Some set-ups ignore the podCIDR, and name a range of their own.
     let text = files::read_text(&intended(evidence).filter(|_| uses_bridge(evidence))?.file).ok()??;
-    let has_cni_pod = restart_cni_pods(evidence).next().is_some();
-    let is_configured = text
+    let named = text
         .split('"')
         .filter_map(|word| word.parse::<ipnet::IpNet>().ok())
-        .any(|range| range.prefix_len() > 0 && range.contains(address));
-    let range = ranges.first().filter(|_| has_cni_pod || !is_configured)?;
+        .chain(cni::flannel_ranges(&evidence.paths, "SUBNET"));
+    let is_configured = named.into_iter().any(|range| range.prefix_len() > 0 && range.contains(address));
+    let range = ranges.first().filter(|_| !is_configured)?;
     let seen = format!("{BRIDGE} has {address}, outside the Node's podCIDR {range}");
     let on_bridge = evidence.pods.iter().flatten().filter(|pod| !pod.uses_host_network && pod.is_running);
-    let cures =
-        restart_cni_pods(evidence).chain(on_bridge.map(|pod| Cure::RestartPod(pod.name.clone()))).chain([remove]);
+    let cures = restart_cni_pods(evidence)
+        .chain(on_bridge.map(|pod| Cure::RestartPod(pod.name.clone())))
+        .chain([Cure::RemoveLink(BRIDGE.into())]);
     Some(
         Found::error(
             id::BRIDGE_ADDRESS_STALE,
@@ -142,6 +146,8 @@ fn stale_bridge(evidence: &Evidence) -> Option<Found> {
 
 fn leaked_leases(evidence: &Evidence) -> Option<Found> {
     let network = intended(evidence)?.network;
+    // Another engine's containers would look like orphans.
+    configs(evidence).iter().all(|config| !config.is_foreign || config.network != network).then_some(())?;
     let (leases, sandboxes) = (Leases::of(&evidence.paths, &network)?, evidence.sandboxes.as_ref()?);
     let orphans = leases.orphans(&sandboxes.iter().map(|pod| pod.id.clone()).collect::<Vec<_>>()).ok()?.len();
     let all = leases.all().ok().filter(|_| orphans > 0)?.len();
@@ -175,7 +181,17 @@ pub fn rival_links(evidence: &Evidence) -> Vec<Found> {
             // A plugin such as Multus hides which CNI it calls, so a daemon outside pods could own them.
             let is_sure = restart_cni_pods(evidence).next().is_some()
                 && !config.plugins.iter().any(|plugin| plugin.contains("multus"));
-            let cures = links.into_iter().map(Cure::RemoveLink).filter(|_| is_sure);
+            // The CNI in use may be crashing on that very port.
+            let is_down = |cure: &Cure| {
+                evidence.sandboxes.iter().flatten().any(|pod| {
+                    *cure == Cure::RestartPod(pod.name.clone()) && pod.is_up && pod.running_containers.is_empty()
+                })
+            };
+            let cures = links
+                .into_iter()
+                .map(Cure::RemoveLink)
+                .chain(restart_cni_pods(evidence).filter(is_down))
+                .filter(|_| is_sure);
             Found::warning(id::CNI_RIVAL_LINKS, seen, "remove those links").cured_by(cures)
         })
     };
@@ -204,7 +220,8 @@ pub fn split_iptables(evidence: &Evidence) -> Vec<Found> {
             .iter()
             .all(|chain| chains.contains(chain) || chain.matches('-').count() > 1 && chain.starts_with("KUBE-"));
         let remedy = format!("make kube-proxy and the CNI use {main}, and remove their chains from {other}");
-        let cure = (is_stale && chains.contains("KUBE-SERVICES")).then(|| Cure::CleanBackend(other.clone()));
+        let cure = (is_stale && chains.contains("KUBE-SERVICES") && !strays.contains("KUBE-IPTABLES-HINT"))
+            .then(|| Cure::CleanBackend(other.clone()));
         Some(Found::warning(id::IPTABLES_SPLIT, seen, remedy).cured_by(cure))
     };
     ["iptables", "ip6tables"].into_iter().filter_map(look).collect()

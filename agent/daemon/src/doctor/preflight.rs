@@ -31,6 +31,9 @@ fn is_beside_the_point(id: &str, purpose: Purpose) -> bool {
 const ONLY_WARN: [&str; 5] =
     [id::KUBELET_CRASHING, id::CNI_NOT_INITIALIZED, id::NODE_MISSING, id::DISK_LOW, id::IPAM_LEASES_LEAKED];
 
+/// Before a join, the cluster's own CNI has yet to arrive.
+const OF_THE_CNI: [&str; 3] = [id::CNI_PLUGIN_MISSING, id::CNI_STALE_CONFIG, id::BRIDGE_NETFILTER_OFF];
+
 pub fn preflight(plan: &mut Plan, evidence: &Evidence, purpose: Purpose, ignored: &[String]) {
     if let Some(unknown) = ignored.iter().find(|id| !id::ALL.contains(&&***id)) {
         plan.blockers.push(Problem::invalid(
@@ -43,7 +46,9 @@ pub fn preflight(plan: &mut Plan, evidence: &Evidence, purpose: Purpose, ignored
         .map(|found| found.finding)
         .filter(|finding| !is_beside_the_point(&finding.id, purpose))
     {
-        if finding.severity == Severity::Error && !ONLY_WARN.contains(&&*finding.id) && !ignored.contains(&finding.id) {
+        let only_warns =
+            ONLY_WARN.contains(&&*finding.id) || (purpose == Purpose::Join && OF_THE_CNI.contains(&&*finding.id));
+        if finding.severity == Severity::Error && !only_warns && !ignored.contains(&finding.id) {
             plan.blockers.push(finding.into_blocker());
         } else {
             plan.warnings.push(format!("{} [{}]", finding.evidence, finding.id));

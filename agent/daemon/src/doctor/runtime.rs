@@ -15,8 +15,9 @@ fn config_is_newer(evidence: &Evidence) -> bool {
 
 pub fn health(evidence: &Evidence) -> Vec<Found> {
     let unit = evidence.containerd.as_ref().filter(|unit| unit.installed && evidence.socket.contains("containerd"));
-    // It leaves running containers alone.
-    let restart = unit.map(|_| Cure::RestartRuntime);
+    // A restart leaves running containers alone. But beside another runtime, this containerd may be only Docker's.
+    let restart =
+        unit.filter(|_| evidence.is_joined() || evidence.live_sockets.len() < 2).map(|_| Cure::RestartRuntime);
     vec![match &evidence.runtime {
         None => return Vec::new(),
         Some(Ok(runtime)) if runtime.ready => return Vec::new(),
@@ -44,13 +45,14 @@ pub fn health(evidence: &Evidence) -> Vec<Found> {
 }
 
 pub fn rivals(evidence: &Evidence) -> Vec<Found> {
-    if evidence.live_sockets.len() < 2 || evidence.socket_was_chosen {
+    // Docker's own containerd always listens beside cri-dockerd.
+    if evidence.live_sockets.len() < 2 || evidence.socket_was_chosen || evidence.socket.contains("cri-dockerd") {
         return Vec::new();
     }
     let seen = format!("several runtimes listen, so kubeadm will not choose: {}", evidence.live_sockets.join(", "));
     let (is_joined, socket) = (evidence.is_joined(), &evidence.socket);
     let remedy = if is_joined {
-        format!("the kubelet uses {socket}; stop the others")
+        format!("the kubelet uses {socket}; stop the others, or give kubeadm --cri-socket")
     } else {
         "stop all but one, or join with --cri-socket".into()
     };

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use nodeagent_engine::PlanBuilder;
+use nodeagent_host::network::{Configs, owners::BRIDGE};
 use nodeagent_proto::{DoctorRequest, Plan, ServiceAction, Unit};
 
 use super::Planner;
@@ -10,6 +11,7 @@ use crate::{
     doctor::{self, Cure, Evidence},
     steps::{
         join::AbandonJoin,
+        network::CleanNetwork,
         pod_network::{AwaitNetwork, CleanBackend, ReleaseLeases, RemoveLinks, RestartPods},
         remedies::{EnableCri, EnableSysctl, Hold, RemoveFile, RepairPackages},
         reset::BackUp,
@@ -40,6 +42,10 @@ impl Planner<'_> {
                     plan.then(BackUp {}).then(KeepSettings { restore_point: None });
                     plan.then(AbandonJoin { cri_socket: evidence.socket.clone() })
                 }
+                Cure::CleanNetwork => {
+                    self.list_leftovers(&mut plan, Configs::All).await;
+                    plan.then(CleanNetwork { configs: Configs::All, cri_socket: None, restart_if_failed: false })
+                }
                 Cure::RemoveFile(file) => plan.then(RemoveFile { file: evidence.paths.show(&file) }),
                 Cure::CleanBackend(backend) => plan.then(CleanBackend { backend }),
                 Cure::ReleaseLeases(network) => plan.then(ReleaseLeases { network }),
@@ -58,16 +64,20 @@ impl Planner<'_> {
         let is_cni =
             |name: &String| evidence.pods.iter().flatten().any(|pod| pod.name == *name && pod.writes_cni_config);
         let (cni, others): (Vec<_>, Vec<_>) = pods.into_iter().partition(is_cni);
-        if !cni.is_empty() {
-            plan.then(RestartPods { pods: cni }).then(AwaitNetwork {});
+        let (bridge, rivals): (Vec<_>, Vec<_>) = links.into_iter().partition(|link| link == BRIDGE);
+        if !rivals.is_empty() {
+            plan.then(RemoveLinks { links: rivals });
         }
-        if !links.is_empty() {
-            plan.then(RemoveLinks { links });
+        if !cni.is_empty() {
+            plan.then(RestartPods { pods: cni.clone() }).then(AwaitNetwork { pods: cni, every_sandbox: false });
+        }
+        if !bridge.is_empty() {
+            plan.then(RemoveLinks { links: bridge });
         }
         if !others.is_empty() {
             plan.warnings
                 .push("Pods restart with no regard for disruption budgets, but their network is already dead".into());
-            plan.then(RestartPods { pods: others }).then(AwaitNetwork {});
+            plan.then(RestartPods { pods: others }).then(AwaitNetwork { pods: Vec::new(), every_sandbox: true });
         }
         if plan.steps.is_empty() {
             plan.notes.push("Nothing has a safe remedy".into());

@@ -1,7 +1,12 @@
 //! Cleaning the network, and taking that back.
 
 use nodeagent_engine::PlanBuilder;
-use nodeagent_host::{files, kubelet, network::Configs};
+use nodeagent_host::{
+    Paths,
+    apiserver::BoundPod,
+    files, kubelet,
+    network::{Configs, cni, owners::OWNERS},
+};
 use nodeagent_proto::{Code, Plan, Problem, Result, ServiceAction, Unit};
 
 use super::Planner;
@@ -21,6 +26,33 @@ impl Planner<'_> {
         !leftovers.is_empty()
     }
 
+    /// The healthy pods that a joined node's network depends on. Without a CNI among them, nothing would rebuild it.
+    async fn network_pods(&self, plan: &mut Plan, socket: &str) -> Result<Vec<String>> {
+        let (host, name) = (self.host, kubelet::membership(&self.host.paths)?.map(|member| member.node_name));
+        let Some(pods) = plan.require(host.apiserver.pods(&name.unwrap_or_default()).await) else {
+            return Ok(Vec::new());
+        };
+        let winner = cni::configs(&host.paths.cni_configs())?.into_iter().next();
+        let owner = winner.and_then(|config| {
+            OWNERS.iter().find(|owner| config.plugins.iter().any(|plugin| owner.plugins.contains(&&**plugin)))
+        });
+        let daemonsets: Vec<_> = pods.iter().filter_map(|pod| pod.daemonset.as_deref()).collect();
+        if let Some(owner) =
+            owner.filter(|owner| !owner.is_run_by(&daemonsets) && !pods.iter().any(|pod| pod.writes_cni_config))
+        {
+            let detail = format!("{} has no pod on this node, so nothing would rebuild its network", owner.name);
+            plan.blockers.push(Problem::blocked(detail, "if it runs as a service of the host, restart that instead"));
+        }
+        let sandboxes = host.runtime.pods(socket).await.unwrap_or_default();
+        let runs = |name: &String| {
+            sandboxes.iter().any(|sandbox| sandbox.name == *name && !sandbox.running_containers.is_empty())
+        };
+        let is_needed = |pod: &&BoundPod| pod.writes_cni_config || pod.daemonset.as_deref() == Some("kube-proxy");
+        let mut names: Vec<_> = pods.iter().filter(is_needed).map(|pod| pod.name.clone()).filter(runs).collect();
+        names.sort();
+        Ok(names)
+    }
+
     pub(super) async fn clean_network(&self) -> Result<Plan> {
         let (host, mut plan) = (self.host, Plan::new("clean the network"));
         let (is_joined, socket) = (host.paths.kubeconfig().exists(), kubelet::cri_socket(&host.paths));
@@ -33,12 +65,18 @@ impl Planner<'_> {
             if has_runtime && plan.require(host.runtime.check_ready(&socket).await).is_some() {
                 self.warn_of_running_pods(&mut plan, &socket, if is_joined { "restart" } else { "are stopped" }).await;
             }
-            plan.then(CleanNetwork { configs, cri_socket: has_runtime.then_some(socket), restart_if_failed: serves });
+            plan.then(CleanNetwork {
+                configs,
+                cri_socket: has_runtime.then(|| socket.clone()),
+                restart_if_failed: serves,
+            });
         } else {
             plan.notes.push("Kubernetes and its CNI have left nothing here".into());
         }
         if serves && (has_leftovers || !kubelet.running) {
-            plan.then(ControlService { action: ServiceAction::Start, unit: Unit::Kubelet }).then(AwaitNetwork {});
+            let pods = self.network_pods(&mut plan, &socket).await?;
+            plan.then(ControlService { action: ServiceAction::Start, unit: Unit::Kubelet })
+                .then(AwaitNetwork { pods, every_sandbox: true });
         }
         Ok(plan)
     }
@@ -60,6 +98,18 @@ impl Planner<'_> {
             })?;
         let mut plan = Plan::new("restore the network");
         plan.notes.push("Whatever exists now stays as it is; links and routes come back when their CNI starts".into());
+        let saved = Paths::at(self.state.backups().join("network").join(backup).join("files"));
+        let live = cni::configs(&self.host.paths.cni_configs())?;
+        for name in cni::configs(&saved.cni_configs())?.iter().map(|config| files::name_of(&config.file)) {
+            match live.iter().find(|config| !config.is_foreign).map(|config| files::name_of(&config.file)) {
+                _ if self.host.paths.cni_configs().join(&name).exists() => {}
+                Some(winner) if name < winner => plan.blockers.push(Problem::blocked(
+                    format!("the backup's {name} would win over {winner}, which is in use now"),
+                    format!("if that is meant, move {winner} away first"),
+                )),
+                _ => plan.notes.push(format!("Puts back the CNI configuration {name}")),
+            }
+        }
         plan.then(RestoreNetwork { backup: backup.clone() });
         Ok(plan)
     }

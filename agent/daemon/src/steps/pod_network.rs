@@ -135,22 +135,27 @@ impl Action for RestartPods {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct AwaitNetwork {}
+pub struct AwaitNetwork {
+    /// Pods whose containers must run: those of the CNI and of kube-proxy.
+    pub pods: Vec<String>,
+    /// Whether every other pod must have its sandbox too, which it gets only if the CNI gave it a network.
+    pub every_sandbox: bool,
+}
 
-/// A sandbox is up only if the CNI gave it a network.
-async fn check_network(host: &Host) -> Result<()> {
-    let (socket, member) = (kubelet::cri_socket(&host.paths), kubelet::membership(&host.paths)?);
-    let name = member.map(|member| member.node_name).unwrap_or_default();
-    let (runtime, sandboxes, pods) =
-        tokio::try_join!(host.runtime.status(&socket), host.runtime.pods(&socket), host.apiserver.pods(&name))?;
-    for pod in pods.iter().filter(|pod| pod.is_running) {
-        let is_infrastructure = pod.uses_host_network && pod.daemonset.is_some();
-        let mut own = sandboxes.iter().filter(|sandbox| sandbox.name == pod.name && sandbox.is_up);
-        if !own.any(|sandbox| !is_infrastructure || !sandbox.running_containers.is_empty()) {
-            return Err(Problem::failed(format!("pod {} is not back yet", pod.name)));
+impl AwaitNetwork {
+    async fn check(&self, host: &Host) -> Result<()> {
+        let (socket, member) = (kubelet::cri_socket(&host.paths), kubelet::membership(&host.paths)?);
+        let name = member.map(|member| member.node_name).unwrap_or_default();
+        let (runtime, sandboxes, pods) =
+            tokio::try_join!(host.runtime.status(&socket), host.runtime.pods(&socket), host.apiserver.pods(&name))?;
+        for pod in pods.iter().filter(|pod| self.pods.contains(&pod.name) || (self.every_sandbox && pod.is_running)) {
+            let mut own = sandboxes.iter().filter(|sandbox| sandbox.name == pod.name && sandbox.is_up);
+            if !own.any(|sandbox| !self.pods.contains(&pod.name) || !sandbox.running_containers.is_empty()) {
+                return Err(Problem::failed(format!("pod {} is not back yet", pod.name)));
+            }
         }
+        if runtime.network_ready { Ok(()) } else { Err(Problem::failed(runtime.messages.join("; "))) }
     }
-    if runtime.network_ready { Ok(()) } else { Err(Problem::failed(runtime.messages.join("; "))) }
 }
 
 impl Action for AwaitNetwork {
@@ -158,7 +163,10 @@ impl Action for AwaitNetwork {
     const NAME: &'static str = "await-network";
 
     fn summary(&self) -> String {
-        "Wait until the CNI is ready and every pod has its network again".into()
+        format!(
+            "Wait until the CNI is ready{}",
+            if self.every_sandbox { " and every pod has its network again" } else { "" }
+        )
     }
 
     fn effect(&self) -> Effect {
@@ -170,7 +178,7 @@ impl Action for AwaitNetwork {
     }
 
     async fn run(&self, machine: &Machine, notes: &Notes) -> StepResult {
-        let back = patiently(MINUTE * 3, notes, || check_network(&machine.host)).await;
+        let back = patiently(MINUTE * 3, notes, || self.check(&machine.host)).await;
         back.map_err(|problem| {
             problem.during("the pod network has not come back").remedy("run `nodeagent doctor` on this node")
         })?;

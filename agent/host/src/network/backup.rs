@@ -52,6 +52,11 @@ pub async fn save(paths: &Paths, backup: &Path) -> Result<()> {
         files::write(&backup.join(format!("{backend}.rules")), iptables::save(&backend).await?, 0o600)?;
     }
     files::write(&backup.join("ipset.rules"), ask("ipset", &["save"]).await?, 0o600)?;
+    // For people: a CNI makes its own again.
+    files::write(&backup.join("routes.txt"), ask("ip", &["route", "show", "table", "all"]).await?, 0o600)?;
+    if paths.join("proc/net/ip_vs").exists() {
+        files::write(&backup.join("ipvs.txt"), ask("ipvsadm", &["--save", "--numeric"]).await?, 0o600)?;
+    }
     let mut manifest = Manifest { version: FORMAT_VERSION, ..Manifest::default() };
     for leftover in survey(paths, Configs::All).await? {
         match leftover {

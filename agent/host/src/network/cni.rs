@@ -7,11 +7,12 @@ use std::{
     time::Duration,
 };
 
+use ipnet::IpNet;
 use nodeagent_proto::{Context, Result};
 use serde_json::Value;
 
 use super::owners;
-use crate::{Paths, files};
+use crate::{Paths, files, services::parse_environment};
 
 /// A sandbox is listed only once its network is up, and the kubelet gives up on one after two minutes.
 const SETUP_LIMIT: Duration = Duration::from_secs(150);
@@ -33,7 +34,8 @@ fn parse(file: PathBuf, text: &str) -> Config {
     Config {
         network: config["name"].as_str().unwrap_or_default().to_owned(),
         plugins: programs.filter_map(Value::as_str).map(Into::into).collect(),
-        is_foreign: owners::FOREIGN_CONFIGS.is_match(&files::name_of(&file)),
+        is_foreign: owners::FOREIGN_CONFIGS.is_match(&files::name_of(&file))
+            || owners::FOREIGN_MARKS.iter().any(|mark| text.contains(mark)),
         file,
     }
 }
@@ -48,6 +50,14 @@ pub fn configs(dir: &Path) -> Result<Vec<Config>> {
     let read =
         |file: PathBuf| Ok(parse(file.clone(), &String::from_utf8_lossy(&files::read(&file)?.unwrap_or_default())));
     files::list(dir)?.into_iter().filter(is_config).map(read).collect()
+}
+
+/// An address range from flannel's own file, by the end of its name: `NETWORK` or `SUBNET`.
+pub fn flannel_ranges(paths: &Paths, kind: &str) -> Vec<IpNet> {
+    let settings =
+        parse_environment(&files::read_text(&paths.join("run/flannel/subnet.env")).ok().flatten().unwrap_or_default());
+    let lists = settings.iter().filter(|(name, _)| name.ends_with(kind)).map(|(_, list)| list);
+    lists.flat_map(|list| list.split(',')).filter_map(|range| range.parse().ok()).collect()
 }
 
 pub struct Leases(PathBuf);

@@ -120,8 +120,8 @@ impl Rule<'_> {
     }
 }
 
-pub fn our_chains(saved: &str) -> BTreeSet<String> {
-    tables(saved).iter().flat_map(|table| table.our_chains(&[])).map(Into::into).collect()
+pub fn our_chains(saved: &str, foreign_networks: &[String]) -> BTreeSet<String> {
+    tables(saved).iter().flat_map(|table| table.our_chains(foreign_networks)).map(Into::into).collect()
 }
 
 fn section(table: &str, lines: &[String]) -> String {

@@ -86,8 +86,10 @@ impl Network for Netfilter {
         if !backends.iter().any(|backend| backend.ends_with("-legacy")) {
             return Ok(Vec::new());
         }
-        let read =
-            async |backend: String| iptables::save(&backend).await.map(|saved| (backend, iptables::our_chains(&saved)));
+        let foreign = survey::foreign_networks(&self.0)?;
+        let read = async |backend: String| {
+            iptables::save(&backend).await.map(|saved| (backend, iptables::our_chains(&saved, &foreign)))
+        };
         futures::future::try_join_all(backends.into_iter().map(read)).await
     }
 

@@ -28,6 +28,8 @@ pub struct Owner {
     pub directories: &'static [&'static str],
     /// Numbers that it alone marks routes with.
     pub route_protocols: &'static [u8],
+    /// The ipsets that list its address pools.
+    pub pool_sets: &'static [&'static str],
     /// In `/run/netns`.
     pub namespaces: &'static [&'static str],
     /// Literal paths that show BPF programs to be attached, which outlive its links.
@@ -39,6 +41,7 @@ const NOTHING: Owner = Owner {
     plugins: &[],
     daemons: &[],
     route_protocols: &[],
+    pool_sets: &[],
     namespaces: &[],
     bpf_pins: &[],
     chains: &[],
@@ -106,6 +109,7 @@ const CALICO: Owner = Owner {
     configs: &[r"10-calico\.conflist", "calico-kubeconfig"],
     directories: &["/var/lib/calico", "/run/calico"],
     route_protocols: &[80],
+    pool_sets: &["cali[46]0(all-ipam|masq-ipam|network-ip)-pools"],
     bpf_pins: &["/sys/fs/bpf/calico/xdp", "/sys/fs/bpf/tc/globals/cali_v4_state"],
     ..NOTHING
 };
@@ -147,8 +151,13 @@ pub static RULE_COMMENTS: LazyLock<Regex> = LazyLock::new(|| any_of(&OWNERS, |ow
 pub static NFT_TABLES: LazyLock<Regex> = LazyLock::new(|| any_of(&OWNERS, |owner| owner.nft_tables));
 pub static IPSETS: LazyLock<Regex> = LazyLock::new(|| any_of(&OWNERS, |owner| owner.ipsets));
 pub static LINKS: LazyLock<Regex> = LazyLock::new(|| any_of(&OWNERS, |owner| owner.links));
+pub static POOL_SETS: LazyLock<Regex> = LazyLock::new(|| any_of(&OWNERS, |owner| owner.pool_sets));
 pub static NAMESPACES: LazyLock<Regex> = LazyLock::new(|| any_of(&OWNERS, |owner| owner.namespaces));
 pub static REWRITTEN_CONFIGS: LazyLock<Regex> = LazyLock::new(|| any_of(&OWNERS, |owner| owner.configs));
+/// Names of pod networks, known even when their configuration has gone.
+pub const NETWORKS: [&str; 4] = ["cbr0", "k8s-pod-network", "cilium", "cni-loopback"];
+/// What other container engines write into a configuration of any name.
+pub const FOREIGN_MARKS: [&str; 2] = ["\"cni-podman", "\"nerdctlID\""];
 /// Networks of other container engines, which share the directory.
 pub static FOREIGN_CONFIGS: LazyLock<Regex> =
     LazyLock::new(|| crate::pattern(r"^([0-9]+-podman.*|nerdctl-.*|\.nerdctl\.lock|cni\.lock)$"));

@@ -5,23 +5,18 @@ use std::net::IpAddr;
 use futures::TryStreamExt;
 use ipnet::IpNet;
 use nodeagent_proto::{Context, Result};
-use rtnetlink::packet_route::route::{RouteAddress, RouteAttribute, RouteMessage, RouteType};
+use rtnetlink::packet_route::route::{RouteAddress, RouteAttribute, RouteMessage};
 
-use super::{links::Netlink, owners::OWNERS};
-use crate::{Paths, files, services::parse_environment};
+use super::{cni::flannel_ranges, links::Netlink, owners::OWNERS};
+use crate::Paths;
 
+const BOOT: u8 = 3;
 const BIRD: u8 = 12;
+const MAIN_TABLE: u8 = 254;
 
 pub struct Route {
     pub destination: IpNet,
     message: RouteMessage,
-}
-
-/// flannel's host-gw routes carry no mark, but its own file names the cluster's range.
-fn flannel_ranges(paths: &Paths) -> Result<Vec<IpNet>> {
-    let settings = parse_environment(&files::read_text(&paths.join("run/flannel/subnet.env"))?.unwrap_or_default());
-    let lists = ["FLANNEL_NETWORK", "FLANNEL_IPV6_NETWORK"].into_iter().filter_map(|name| settings.get(name));
-    Ok(lists.flat_map(|list| list.split(',')).filter_map(|range| range.parse().ok()).collect())
 }
 
 fn destination(message: &RouteMessage) -> Option<IpNet> {
@@ -33,20 +28,24 @@ fn destination(message: &RouteMessage) -> Option<IpNet> {
     IpNet::new(address?, message.header.destination_prefix_length).ok()
 }
 
-pub async fn ours(paths: &Paths) -> Result<Vec<Route>> {
-    let (netlink, flannel) = (Netlink::open()?, flannel_ranges(paths)?);
+pub async fn ours(paths: &Paths, pools: &[IpNet]) -> Result<Vec<Route>> {
+    let netlink = Netlink::open()?;
     let all: Vec<_> =
         netlink.0.route().get(RouteMessage::default()).execute().try_collect().await.context("listing routes")?;
-    let (has_calico, tunnel) = (paths.join("var/lib/calico").exists(), nix::net::if_::if_nametoindex("tunl0").ok());
+    let (networks, subnets) = (flannel_ranges(paths, "NETWORK"), flannel_ranges(paths, "SUBNET"));
     let is_ours = |Route { destination, message }: &Route| {
-        let (protocol, attributes) = (u8::from(message.header.protocol), &message.attributes);
-        let has_gateway = attributes.iter().any(|attribute| matches!(attribute, RouteAttribute::Gateway(_)));
-        // A host may run a BIRD of its own, so only the two kinds that Calico's makes are taken.
-        let is_calicos = message.header.kind == RouteType::BlackHole
-            || tunnel.is_some_and(|link| attributes.contains(&RouteAttribute::Oif(link)));
+        let (protocol, is_within) = (u8::from(message.header.protocol), |ranges: &[IpNet]| {
+            ranges.iter().any(|range| range.contains(destination))
+        });
+        // flannel's host-gw routes carry no mark: each leads to another node's subnet, of the same size as this one's.
+        let is_flannels = protocol == BOOT
+            && message.attributes.iter().any(|attribute| matches!(attribute, RouteAttribute::Gateway(_)))
+            && is_within(&networks)
+            && subnets.iter().any(|subnet| subnet.prefix_len() == destination.prefix_len());
+        // A host may run a BIRD of its own.
+        let is_in_a_pool = protocol == BIRD && is_within(pools);
         OWNERS.iter().any(|owner| owner.route_protocols.contains(&protocol))
-            || (protocol == BIRD && has_calico && is_calicos)
-            || (has_gateway && flannel.iter().any(|range| range.contains(destination) && range != destination))
+            || (message.header.table == MAIN_TABLE && (is_flannels || is_in_a_pool))
     };
     Ok(all
         .into_iter()

@@ -2,6 +2,7 @@
 
 use std::{os::unix::fs::MetadataExt, path::PathBuf};
 
+use ipnet::IpNet;
 use nodeagent_proto::Result;
 
 use super::{Configs, cni, iptables, ipvs, links, owners, routes};
@@ -32,29 +33,58 @@ pub async fn ask(program: &str, arguments: &[&str]) -> Result<String> {
     Ok(Command::new(program, arguments).output().await?.stdout)
 }
 
+/// Networks that are another engine's, or that no configuration of Kubernetes names, as Nomad's is not.
 pub fn foreign_networks(paths: &Paths) -> Result<Vec<String>> {
-    let configs = cni::configs(&paths.cni_configs())?.into_iter();
-    Ok(configs.filter(|config| config.is_foreign && !config.network.is_empty()).map(|config| config.network).collect())
+    let (foreign, ours): (Vec<_>, Vec<_>) =
+        cni::configs(&paths.cni_configs())?.into_iter().partition(|config| config.is_foreign);
+    let leased = files::list(&paths.cni_state().join("networks"))?.into_iter().map(|dir| files::name_of(&dir));
+    let unknown = leased
+        .filter(|name| !owners::NETWORKS.contains(&&**name) && !ours.iter().any(|config| config.network == *name));
+    Ok(foreign.into_iter().map(|config| config.network).filter(|name| !name.is_empty()).chain(unknown).collect())
+}
+
+/// State directories, and whether each is free of mounts. Calico and Cilium mount the cgroup tree inside theirs.
+fn directories(paths: &Paths) -> Result<Vec<(PathBuf, bool)>> {
+    let (mounts, all) = (MountTable.all()?, owners::OWNERS.iter().flat_map(|owner| owner.directories));
+    let look =
+        |dir: PathBuf| dir.canonicalize().ok().map(|real| (dir, !mounts.iter().any(|mount| mount.starts_with(&real))));
+    Ok(all.map(|dir| paths.join(dir)).filter_map(look).collect())
 }
 
 fn our_files(paths: &Paths, configs: Configs, foreign: &[String]) -> Result<Vec<PathBuf>> {
-    let mut found = files::list(&paths.cni_configs())?;
-    found.retain(|path| match configs {
-        Configs::All => !owners::FOREIGN_CONFIGS.is_match(&files::name_of(path)) && !path.is_dir(),
-        Configs::Rewritten => owners::REWRITTEN_CONFIGS.is_match(&files::name_of(path)),
-    });
+    let mut found = Vec::new();
     // Address leases are in a directory named after the network; cached results begin with its name.
     for state in ["networks", "results"].map(|dir| paths.cni_state().join(dir)) {
         let is_foreign =
             |name: &str| foreign.iter().any(|network| name == network || name.starts_with(&format!("{network}-")));
         found.extend(files::list(&state)?.into_iter().filter(|path| !is_foreign(&files::name_of(path))));
     }
-    // Calico mounts the cgroup tree inside its directory, and that must not be walked into.
-    let mounts = MountTable.all()?;
-    let is_plain =
-        |dir: &PathBuf| dir.canonicalize().is_ok_and(|real| !mounts.iter().any(|mount| mount.starts_with(&real)));
-    found.extend(owners::OWNERS.iter().flat_map(|owner| owner.directories).map(|dir| paths.join(dir)).filter(is_plain));
+    found.extend(directories(paths)?.into_iter().filter(|(_, is_plain)| *is_plain).map(|(dir, _)| dir));
+    let theirs: Vec<_> = cni::configs(&paths.cni_configs())?
+        .into_iter()
+        .filter(|config| config.is_foreign)
+        .map(|config| config.file)
+        .collect();
+    found.extend(files::list(&paths.cni_configs())?.into_iter().filter(|path| match configs {
+        Configs::All => {
+            !owners::FOREIGN_CONFIGS.is_match(&files::name_of(path)) && !theirs.contains(path) && !path.is_dir()
+        }
+        Configs::Rewritten => owners::REWRITTEN_CONFIGS.is_match(&files::name_of(path)),
+    }));
     Ok(found)
+}
+
+async fn address_pools(sets: &str) -> Result<Vec<IpNet>> {
+    let mut pools = Vec::new();
+    for set in sets.lines().filter(|set| owners::POOL_SETS.is_match(set)) {
+        pools.extend(
+            ask("ipset", &["save", set])
+                .await?
+                .lines()
+                .filter_map(|line| line.split(' ').nth(2)?.parse::<IpNet>().ok()),
+        );
+    }
+    Ok(pools)
 }
 
 /// Other engines name theirs the same way, so one with a process in it is never ours to take.
@@ -94,8 +124,8 @@ pub async fn survey(paths: &Paths, configs: Configs) -> Result<Vec<Leftover>> {
     found.extend(tables.filter(is_ours).map(|table| Leftover::NftTable(table.into())));
     found.extend(virtual_servers(paths).await?.into_iter().map(Leftover::VirtualServer));
     let sets = ask("ipset", &["list", "-name"]).await?;
+    found.extend(routes::ours(paths, &address_pools(&sets).await?).await?.into_iter().map(Leftover::Route));
     found.extend(sets.lines().filter(|set| owners::IPSETS.is_match(set)).map(|set| Leftover::Ipset(set.into())));
-    found.extend(routes::ours(paths).await?.into_iter().map(Leftover::Route));
     found.extend(empty_namespaces(paths)?.into_iter().map(Leftover::Namespace));
     found.extend(links::names()?.into_iter().filter(|link| owners::LINKS.is_match(link)).map(Leftover::Link));
     found.extend(our_files(paths, configs, &foreign)?.into_iter().map(Leftover::File));
@@ -107,8 +137,16 @@ pub fn needs_reboot(paths: &Paths) -> Result<Vec<String>> {
     let mut found = Vec::new();
     for owner in &owners::OWNERS {
         let pinned = owner.bpf_pins.iter().find(|pin| paths.join(pin).exists());
-        found.extend(pinned.map(|pin| format!("{}'s BPF programs and maps, pinned at {pin}", owner.name)));
+        found.extend(pinned.map(|pin| {
+            format!("{}'s BPF programs, pinned at {pin}, and any policy rules that go with them", owner.name)
+        }));
     }
+    found.extend(
+        directories(paths)?
+            .iter()
+            .filter(|(_, is_plain)| !is_plain)
+            .map(|(dir, _)| format!("the mounts in {}", dir.display())),
+    );
     if paths.join("var/lib/calico").exists() && !links::addresses("tunl0")?.is_empty() {
         found.push("Calico's address on tunl0, a link that belongs to the ipip module".into());
     }
