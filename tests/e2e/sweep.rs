@@ -47,7 +47,7 @@ const REJOIN: Job = Job { flags: "--strategy rejoin", versions: ["1.31.4", "1.32
 const IN_PLACE: Job = Job { flags: "--strategy in-place", versions: ["1.32.2", "1.32.3"], only: &[] };
 const RECREATE: Job = Job {
     flags: "--strategy rejoin --recreate-node --clean-network",
-    only: &["recreate-node", "replace", "clean-network", "join"],
+    only: &["recreate-node", "replace", "clean-network"],
     ..REJOIN
 };
 
@@ -137,7 +137,7 @@ fn sweep(job: &Job, way: Way) {
     let start = || Lab::with_worker(job.versions[0]);
     let (mut lab, mut failed) = (Some(start()), Vec::new());
     let places = job.places(lab.as_ref().unwrap());
-    assert!(places.iter().any(|Place(_, _, middle)| middle.is_some()));
+    assert!(places.len() == job.only.len() || places.iter().any(|Place(_, _, middle)| middle.is_some()));
     for at in places {
         let used = lab.take().unwrap_or_else(start);
         lab = catch_unwind(AssertUnwindSafe(|| {

@@ -134,7 +134,8 @@ impl Action for RestartPods {
     }
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct AwaitNetwork {
     /// Pods whose containers must run: those of the CNI and of kube-proxy.
     pub pods: Vec<String>,
