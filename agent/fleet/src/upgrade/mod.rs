@@ -3,7 +3,9 @@
 //! A [`Job`] is planned without changing anything. Running it stores its plan and events in the node's record, so
 //! that the same command, from any machine, finds the job again and finishes it.
 
+mod care;
 mod driver;
+mod earlier;
 mod plan;
 mod record;
 mod rollback;

@@ -1,102 +1,24 @@
 //! Planning an upgrade while the node serves. Nothing here changes anything.
 
-use k8s_openapi::api::core::v1::{Node, Pod};
-use kube::{ResourceExt, api::ListParams};
-use nodeagent_client::Client;
+use k8s_openapi::api::core::v1::Node;
+use kube::ResourceExt;
 use nodeagent_engine::{Action, PlanBuilder};
-use nodeagent_proto::{
-    Intent, OperationRequest, Plan, Problem, Result, State, Strategy, Upgrade, Version, check_node_name,
-};
+use nodeagent_proto::{Intent, OperationRequest, Plan, Problem, Result, State, Strategy, Upgrade, Version};
 
 use super::{
-    Care, Job, Options,
+    Job, Options,
+    care::{check_is_linux_worker, plan_drain, plan_verify, some_nodes},
+    earlier::{Found, INHERITED, find},
     record::Record,
     steps::{
         DeleteToken, MintToken,
         host::{Prepare, Replace, RestoreHost, Snapshot},
-        node::{Cordon, Drain, RecreateNode, Uncordon},
-        verify::{Baseline, Probe, Verify, ready_daemonsets},
+        node::{Cordon, RecreateNode, Uncordon},
+        verify::{Baseline, Verify},
     },
     token, versions,
 };
-use crate::{
-    Agents, Cluster, drain,
-    nodes::{self, CONTROL_PLANE, Summary},
-};
-
-/// A fact of plans that follow a failed one.
-pub(super) const INHERITED: &str = "follows_failed_attempt";
-
-pub(super) enum Found {
-    Unfinished(Box<Job>),
-    /// The Node, and the record of a job that failed or is being given up.
-    Fresh(Box<(Node, Option<Record>)>),
-}
-
-/// Looks for the node and its record. `is_same_job` says whether an unfinished record should be resumed.
-pub(super) async fn find(
-    cluster: &Cluster,
-    agents: &Agents,
-    name: &str,
-    is_same_job: impl Fn(&Record) -> Result<bool>,
-) -> Result<Found> {
-    check_node_name(name)?;
-    let Some((record, _)) = Record::load(cluster, name).await? else {
-        return Ok(Found::Fresh(Box::new((nodes::get(cluster, name).await?, None))));
-    };
-    // One that ended cleanly is still there only if its driver died before removing it.
-    let is_resumed = if record.progress().state.is_active() {
-        is_same_job(&record)?
-    } else {
-        record.is_spent() && is_same_job(&record).unwrap_or(false)
-    };
-    if is_resumed {
-        let found = Some(record.attempt.clone());
-        return Ok(Found::Unfinished(Box::new(Job {
-            cluster: cluster.clone(),
-            agents: agents.clone(),
-            record,
-            found,
-        })));
-    }
-    // A Node that was deleted, or that its kubelet registered bare, is known from the record.
-    let live = cluster
-        .get::<Node>(&cluster.all(), name)
-        .await?
-        .filter(|node| node.uid() == record.node.uid() || !record.is_between_nodes());
-    Ok(Found::Fresh(Box::new((live.unwrap_or_else(|| record.node.clone()), Some(record)))))
-}
-
-impl Record {
-    /// Whether it has ended with nothing left for a retry or a rollback to clear up.
-    pub(super) fn is_spent(&self) -> bool {
-        match self.progress().state {
-            State::Succeeded | State::RolledBack => true,
-            State::Refused => !self.plan.facts.contains_key(INHERITED),
-            _ => false,
-        }
-    }
-
-    /// Whether it stopped between deleting the Node and creating it again.
-    pub(super) fn is_between_nodes(&self) -> bool {
-        let progress = self.progress();
-        progress.step(RecreateNode::NAME).is_some()
-            && ![RecreateNode::NAME, "undo:recreate-node"].iter().any(|step| progress.is_finished(step))
-    }
-}
-
-/// A few Ready Linux nodes with this label, or with any.
-async fn some_nodes(cluster: &Cluster, selector: &str) -> Result<Vec<Summary>> {
-    let (api, filter) = (cluster.all::<Node>(), ListParams::default().labels(selector).limit(20));
-    Ok(cluster
-        .read("listing nodes", || api.list(&filter))
-        .await?
-        .iter()
-        .map(Summary::of)
-        .filter(|node| node.ready)
-        .take(5)
-        .collect())
-}
+use crate::{Agents, Cluster, nodes::CONTROL_PLANE};
 
 async fn plan_snapshot(cluster: &Cluster, agents: &Agents) -> Result<Snapshot> {
     let mut reasons = Vec::new();
@@ -121,87 +43,6 @@ async fn plan_snapshot(cluster: &Cluster, agents: &Agents) -> Result<Snapshot> {
         format!("no etcd snapshot can be taken: {why}"),
         "get the agent working on a control plane, or add --no-snapshot",
     ))
-}
-
-async fn plan_probe(
-    cluster: &Cluster,
-    agents: &Agents,
-    agent: &Client,
-    node: &Summary,
-    plan: &mut Plan,
-) -> Result<Option<Probe>> {
-    let mut others = some_nodes(cluster, "kubernetes.io/os=linux").await?;
-    others.retain(|other| other.name != node.name);
-    let answers = |other: Summary| async move {
-        let status = agents.client(&other.name, other.address.as_deref()).ok()?.status().await.ok()?;
-        status.runtime.is_some_and(|runtime| runtime.network_ready).then_some((other.name, other.address))
-    };
-    let mut from: Vec<_> =
-        futures::future::join_all(others.into_iter().map(answers)).await.into_iter().flatten().take(3).collect();
-    if from.is_empty() {
-        plan.warnings.push("No other node's agent answers, so the probe pod is reached only from its own node".into());
-        from.push((node.name.clone(), node.address.clone()));
-    }
-    let image = agent.status().await?.runtime.and_then(|runtime| runtime.sandbox_image);
-    let no_image =
-        || Problem::blocked("the runtime does not name its sandbox image, which the probe pod needs", "add --no-probe");
-    Ok(plan.require(image.ok_or_else(no_image)).map(|image| Probe { image, from }))
-}
-
-/// The check that ends every job. `expected` is the kubelet's version by then.
-pub(super) async fn plan_verify(
-    job: &mut Job,
-    agent: &Client,
-    care: &Care,
-    expected: Version,
-    earlier: Option<&Record>,
-) -> Result<Verify> {
-    let (cluster, node, plan) = (&job.cluster, &job.record.before, &mut job.record.plan);
-    let pods = cluster
-        .list::<Pod>(&cluster.all(), ListParams::default().fields(&format!("spec.nodeName={}", node.name)))
-        .await?;
-    let mut daemonsets = ready_daemonsets(&pods);
-    // A failed attempt has taken these down, but they ran before it.
-    let stored =
-        earlier.and_then(|earlier| earlier.plan.step(Verify::NAME)).map(|step| step.action[Verify::NAME].clone());
-    daemonsets.extend(
-        stored
-            .and_then(|action| serde_json::from_value::<Verify>(action).ok())
-            .into_iter()
-            .flat_map(|verify| verify.daemonsets),
-    );
-    let probe = if care.no_probe {
-        plan.warnings.push("No probe pod runs, so the pod network is not verified".into());
-        None
-    } else {
-        plan_probe(cluster, &job.agents, agent, node, plan).await?
-    };
-    Ok(Verify { version: expected, daemonsets, probe, seconds: care.verify_seconds })
-}
-
-pub(super) async fn plan_drain(job: &mut Job, care: &Care) -> Result<Drain> {
-    let (node, plan) = (&job.record.before, &mut job.record.plan);
-    let moving = drain::preview(&job.cluster, &node.name, &care.drain, plan).await?;
-    if moving > 0 && !node.ready && care.drain.skip_wait_for_delete_seconds == 0 {
-        plan.warnings.push("The node is NotReady, so its pods may never be confirmed gone; --skip-wait-for-delete-timeout bounds that wait".into());
-    }
-    if node.cordoned && job.record.node.annotations().get(crate::cordon::OWNER) != Some(&job.record.id) {
-        plan.notes.push("The node was cordoned by someone else, and stays so".into());
-    }
-    Ok(Drain { options: care.drain.clone() })
-}
-
-pub(super) fn check_is_linux_worker(node: &Summary) -> Result<()> {
-    if node.labels.contains_key(CONTROL_PLANE) {
-        return Err(Problem::blocked(
-            format!("{} is a control plane", node.name),
-            "nodeagent upgrades workers only; use kubeadm for this node",
-        ));
-    }
-    if node.operating_system == "windows" {
-        return Err(Problem::blocked(format!("{} runs Windows", node.name), "nodeagent upgrades Linux nodes only"));
-    }
-    Ok(())
 }
 
 fn check_can_be_recreated(node: &Node) -> Result<()> {

@@ -5,7 +5,8 @@ use nodeagent_proto::{Code, Effect, Intent, Plan, Problem, Result, Version};
 
 use super::{
     Care, Job,
-    plan::{Found, INHERITED, check_is_linux_worker, find, plan_drain, plan_verify},
+    care::{check_is_linux_worker, plan_drain, plan_verify},
+    earlier::{Found, INHERITED, find},
     record::Record,
     steps::{
         DeleteToken,

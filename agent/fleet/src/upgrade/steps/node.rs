@@ -16,7 +16,7 @@ use super::{CALLS, DONE};
 use crate::{
     cordon, drain,
     nodes::Summary,
-    upgrade::{Driver, plan::INHERITED, record::essentials},
+    upgrade::{Driver, earlier::INHERITED, record::essentials},
 };
 
 /// Tells a Node that we created from one that a restarted kubelet registered bare.

@@ -1,0 +1,114 @@
+//! Planning what upgrades and rollbacks share: the drain and the verification.
+
+use k8s_openapi::api::core::v1::{Node, Pod};
+use kube::{ResourceExt, api::ListParams};
+use nodeagent_client::Client;
+use nodeagent_engine::Action;
+use nodeagent_proto::{Plan, Problem, Result, Version};
+
+use super::{
+    Care, Job,
+    record::Record,
+    steps::{
+        node::Drain,
+        verify::{Probe, Verify, ready_daemonsets},
+    },
+};
+use crate::{
+    Agents, Cluster, drain,
+    nodes::{CONTROL_PLANE, Summary},
+};
+
+/// A few Ready Linux nodes with this label, or with any.
+pub(super) async fn some_nodes(cluster: &Cluster, selector: &str) -> Result<Vec<Summary>> {
+    let (api, filter) = (cluster.all::<Node>(), ListParams::default().labels(selector).limit(20));
+    Ok(cluster
+        .read("listing nodes", || api.list(&filter))
+        .await?
+        .iter()
+        .map(Summary::of)
+        .filter(|node| node.ready)
+        .take(5)
+        .collect())
+}
+
+async fn plan_probe(
+    cluster: &Cluster,
+    agents: &Agents,
+    agent: &Client,
+    node: &Summary,
+    plan: &mut Plan,
+) -> Result<Option<Probe>> {
+    let mut others = some_nodes(cluster, "kubernetes.io/os=linux").await?;
+    others.retain(|other| other.name != node.name);
+    let answers = |other: Summary| async move {
+        let status = agents.client(&other.name, other.address.as_deref()).ok()?.status().await.ok()?;
+        status.runtime.is_some_and(|runtime| runtime.network_ready).then_some((other.name, other.address))
+    };
+    let mut from: Vec<_> =
+        futures::future::join_all(others.into_iter().map(answers)).await.into_iter().flatten().take(3).collect();
+    if from.is_empty() {
+        plan.warnings.push("No other node's agent answers, so the probe pod is reached only from its own node".into());
+        from.push((node.name.clone(), node.address.clone()));
+    }
+    let image = agent.status().await?.runtime.and_then(|runtime| runtime.sandbox_image);
+    let no_image =
+        || Problem::blocked("the runtime does not name its sandbox image, which the probe pod needs", "add --no-probe");
+    Ok(plan.require(image.ok_or_else(no_image)).map(|image| Probe { image, from }))
+}
+
+/// The check that ends every job. `expected` is the kubelet's version by then.
+pub(super) async fn plan_verify(
+    job: &mut Job,
+    agent: &Client,
+    care: &Care,
+    expected: Version,
+    earlier: Option<&Record>,
+) -> Result<Verify> {
+    let (cluster, node, plan) = (&job.cluster, &job.record.before, &mut job.record.plan);
+    let pods = cluster
+        .list::<Pod>(&cluster.all(), ListParams::default().fields(&format!("spec.nodeName={}", node.name)))
+        .await?;
+    let mut daemonsets = ready_daemonsets(&pods);
+    // A failed attempt has taken these down, but they ran before it.
+    let stored =
+        earlier.and_then(|earlier| earlier.plan.step(Verify::NAME)).map(|step| step.action[Verify::NAME].clone());
+    daemonsets.extend(
+        stored
+            .and_then(|action| serde_json::from_value::<Verify>(action).ok())
+            .into_iter()
+            .flat_map(|verify| verify.daemonsets),
+    );
+    let probe = if care.no_probe {
+        plan.warnings.push("No probe pod runs, so the pod network is not verified".into());
+        None
+    } else {
+        plan_probe(cluster, &job.agents, agent, node, plan).await?
+    };
+    Ok(Verify { version: expected, daemonsets, probe, seconds: care.verify_seconds })
+}
+
+pub(super) async fn plan_drain(job: &mut Job, care: &Care) -> Result<Drain> {
+    let (node, plan) = (&job.record.before, &mut job.record.plan);
+    let moving = drain::preview(&job.cluster, &node.name, &care.drain, plan).await?;
+    if moving > 0 && !node.ready && care.drain.skip_wait_for_delete_seconds == 0 {
+        plan.warnings.push("The node is NotReady, so its pods may never be confirmed gone; --skip-wait-for-delete-timeout bounds that wait".into());
+    }
+    if node.cordoned && job.record.node.annotations().get(crate::cordon::OWNER) != Some(&job.record.id) {
+        plan.notes.push("The node was cordoned by someone else, and stays so".into());
+    }
+    Ok(Drain { options: care.drain.clone() })
+}
+
+pub(super) fn check_is_linux_worker(node: &Summary) -> Result<()> {
+    if node.labels.contains_key(CONTROL_PLANE) {
+        return Err(Problem::blocked(
+            format!("{} is a control plane", node.name),
+            "nodeagent upgrades workers only; use kubeadm for this node",
+        ));
+    }
+    if node.operating_system == "windows" {
+        return Err(Problem::blocked(format!("{} runs Windows", node.name), "nodeagent upgrades Linux nodes only"));
+    }
+    Ok(())
+}
