@@ -91,7 +91,7 @@ fn a_node_that_was_repaired_by_hand_is_not_wiped() {
     client.signal(Signal::SIGKILL);
     lab.on(
         "w1",
-        "systemctl disable nodeagent; systemctl kill -s KILL nodeagent; systemctl stop nodeagent; kubeadm reset -f",
+        "systemctl disable nodeagent; systemctl kill -s KILL nodeagent; systemctl stop nodeagent; kubeadm reset -f; ip link del cni0",
     )
     .ok();
     lab.run("kubectl delete node w1").ok();

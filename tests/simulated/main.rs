@@ -1,4 +1,4 @@
-//! Tests on simulated machines. They need no root, and run in seconds.
+//! Tests on simulated machines. They need no root.
 
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
