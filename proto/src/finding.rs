@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{Code, Discovery, Problem, Token, Unavailable, redact};
@@ -27,6 +28,7 @@ ids! {
     PROXY_INTERCEPTS = "proxy-intercepts",
     CLOCK_SKEW = "clock-skew",
     KUBELET_CERTIFICATE_EXPIRED = "kubelet-certificate-expired",
+    IDENTITY_EXPIRING = "identity-expiring",
     NODE_MISSING = "node-missing",
     RUNTIME_DOWN = "runtime-down",
     RUNTIME_FROZEN = "runtime-frozen",
@@ -62,7 +64,7 @@ ids! {
     POD_STUCK = "pod-stuck",
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Severity {
     /// Breaks the node now, or will break its join.
@@ -71,7 +73,7 @@ pub enum Severity {
     Warning,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Finding {
     pub id: String,
     pub severity: Severity,
@@ -104,7 +106,7 @@ impl Finding {
     }
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Diagnosis {
     /// The name that the machine has in its cluster, if it has joined one.
@@ -116,7 +118,7 @@ pub struct Diagnosis {
 }
 
 /// A join to check the machine for.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct IntendedJoin {
     pub discovery: Discovery,
@@ -127,7 +129,7 @@ pub struct IntendedJoin {
     pub cri_socket: Option<String>,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct DoctorRequest {
     pub join: Option<IntendedJoin>,

@@ -3,12 +3,13 @@
 use std::{fmt, net::IpAddr, str::FromStr, sync::LazyLock};
 
 use regex::Regex;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{Problem, Result, Token, VersionRequest, text::pattern};
 
 /// The units that may be controlled: an allow-list.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Unit {
     Kubelet,
@@ -30,7 +31,7 @@ impl FromStr for Unit {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum ServiceAction {
     Start,
@@ -40,7 +41,7 @@ pub enum ServiceAction {
     Disable,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Strategy {
     InPlace,
@@ -56,10 +57,10 @@ macro_rules! display_as_on_the_wire {
         }
     )*};
 }
-display_as_on_the_wire!(Unit, ServiceAction, Strategy, crate::State, crate::NodeRole);
+display_as_on_the_wire!(Unit, ServiceAction, Strategy, crate::State, crate::NodeRole, crate::AuditChain, crate::Code);
 
 /// How a node finds its cluster, and how it knows that it found the right one.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Discovery {
     /// `HOST:PORT` of the apiserver.
@@ -94,7 +95,7 @@ impl Discovery {
 }
 
 /// What the preparing and the replacing half of an upgrade share.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Upgrade {
     pub version: VersionRequest,
@@ -109,7 +110,7 @@ pub struct Upgrade {
 }
 
 /// Holds no secret, so it can be journalled and shown whole.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "kind", rename_all = "kebab-case", deny_unknown_fields)]
 pub enum Intent {
     Service {
@@ -166,15 +167,22 @@ pub enum Intent {
     },
 }
 
+impl Intent {
+    /// Its `kind` on the wire.
+    pub fn kind(&self) -> String {
+        serde_json::json!(self)["kind"].as_str().unwrap_or_default().to_owned()
+    }
+}
+
 /// A driver's right to change a node. An agent refuses epochs older than the newest it has seen for that rollout.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Claim {
     pub rollout: String,
     pub epoch: u32,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct OperationRequest {
     pub intent: Intent,

@@ -1,24 +1,30 @@
 //! Wire types of the nodeagent API. Plans and events are stored too, so their JSON only ever grows.
 
+mod audit;
 mod finding;
+mod identity;
 mod intent;
 mod join;
 mod operation;
 mod plan;
 mod problem;
+mod schema;
 mod status;
 mod text;
 mod version;
 
+pub use audit::{Audit, AuditChain, AuditEntry, AuditRecord, ChainState};
 pub use finding::{Diagnosis, DoctorRequest, Finding, IntendedJoin, Severity, id};
+pub use identity::{Grant, KeyRequest, Offer, PublicIdentity, Revocation, Revocations, Serial};
 pub use intent::{Claim, Discovery, Intent, OperationRequest, ServiceAction, Strategy, Unit, Upgrade};
 pub use join::{JoinLine, Token};
 pub use operation::{Change, Event, Operation, Progress, State, StepProgress, StepState};
 pub use plan::{Effect, PLAN_VERSION, Plan, Step};
-pub use problem::{Code, Context, Problem, Result, causes};
+pub use problem::{Code, Context, Problem, ProblemDocument, Result, causes};
 pub use status::*;
 pub use text::{check_node_name, printable, redact, without_bom};
 pub use version::{Version, VersionRequest};
 
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 pub const DEFAULT_PORT: u16 = 10280;
 pub const LOCAL_SOCKET: &str = "/run/nodeagent.sock";

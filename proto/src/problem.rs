@@ -2,6 +2,7 @@
 
 use std::fmt::{self, Display};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::redact;
@@ -9,7 +10,7 @@ use crate::redact;
 pub type Result<T, E = Problem> = std::result::Result<T, E>;
 
 /// Stable names for what went wrong. Programs match on these, never on the text.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Code {
@@ -29,12 +30,16 @@ pub enum Code {
     Cancelled,
     Storage,
     Timeout,
+    /// Past one of the agent's limits. Nothing was done, and the same call may be made again shortly.
+    Overloaded,
+    /// The agent is too old for this call.
+    Unsupported,
     /// Also what a code from a newer agent reads as.
     #[serde(other)]
     Failed,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Problem {
     pub code: Code,
     /// What failed, and why.
@@ -48,6 +53,18 @@ pub struct Problem {
     /// The id of the doctor's finding that this is a case of.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub finding: Option<Box<str>>,
+}
+
+/// A [`Problem`] as the API sends it: RFC 9457.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct ProblemDocument {
+    pub r#type: String,
+    pub title: String,
+    pub status: u16,
+    /// As in the `X-Request-Id` header, the agent's log and its audit.
+    pub request_id: String,
+    #[serde(flatten)]
+    pub problem: Problem,
 }
 
 impl Problem {

@@ -10,11 +10,12 @@ pub(crate) fn pattern(source: &str) -> Regex {
     Regex::new(source).expect("patterns are constants")
 }
 
-/// Hides the secret half of bootstrap tokens, and passwords in URLs.
+/// Hides the secret half of bootstrap tokens, enrolment tokens, and passwords in URLs.
 pub fn redact(text: &str) -> String {
-    static TOKEN: LazyLock<Regex> = LazyLock::new(|| pattern(r"\b([a-z0-9]{6})\.[a-z0-9]{16}\b"));
+    static TOKEN: LazyLock<Regex> =
+        LazyLock::new(|| pattern(r"\b(?:([a-z0-9]{6})\.[a-z0-9]{16}\b|(nodeagent-enrol)\.[-_A-Za-z0-9]+)"));
     static PASSWORD: LazyLock<Regex> = LazyLock::new(|| pattern(r"(://(?:[^/\s:@]*:)?)[^/\s]+@"));
-    PASSWORD.replace_all(&TOKEN.replace_all(text, "$1.[redacted]"), "$1[redacted]@").into_owned()
+    PASSWORD.replace_all(&TOKEN.replace_all(text, "$1$2.[redacted]"), "$1[redacted]@").into_owned()
 }
 
 /// Escapes whatever could steer a terminal, keeping line breaks and tabs.
@@ -56,6 +57,7 @@ mod tests {
     #[test]
     fn secrets_are_hidden_and_their_context_kept() {
         assert_eq!(redact("--token=abcdef.0123456789abcdef,"), "--token=abcdef.[redacted],");
+        assert_eq!(redact("echo nodeagent-enrol.eyJ2-_x |"), "echo nodeagent-enrol.[redacted] |");
         assert_eq!(redact("GET https://ci:p@ss@mirror/deb"), "GET https://ci:[redacted]@mirror/deb");
         assert_eq!(redact("https://mirror:8443/core:/stable:/v1.32"), "https://mirror:8443/core:/stable:/v1.32");
     }

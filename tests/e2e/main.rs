@@ -3,16 +3,21 @@
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
 mod access;
+mod adopt;
 mod doctor;
 mod drain;
 mod etcd;
 mod host;
+mod identity;
 mod keeping;
+mod limits;
 mod membership;
 mod network;
+mod orchestrators;
 mod packages;
 mod resume;
 mod rollback;
+mod secrecy;
 mod sweep;
 mod upgrade;
 

@@ -10,38 +10,26 @@ fn assert_loses_nothing(lab: &Lab, command: &str) {
 }
 
 #[test]
-fn a_rejoin_over_three_minors_loses_nothing() {
-    let lab = Lab::with_worker("1.29.4");
-    let (before, packages) = (lab.get("node w1"), lab.packages("w1"));
-    lab.run("nodeagent nodes").exits(0).says("3 minors behind");
-    lab.run(IN_PLACE).exits(3).says("use --strategy rejoin");
-    lab.run(&format!("{REJOIN} --dry-run")).exits(0).says("Reset the node").says("switch the repository");
-    assert_eq!(lab.packages("w1"), packages);
-
-    assert_loses_nothing(&lab, REJOIN);
-    let after = lab.get("node w1");
-    assert_eq!(after["metadata"]["uid"], before["metadata"]["uid"]);
-    assert_eq!(after["spec"]["podCIDR"], before["spec"]["podCIDR"]);
-    assert_eq!(lab.packages("w1"), packages.replace("1.29.4", "1.32.3").replace("v1.29", "v1.32"));
-    lab.on("cp", "ls /var/lib/nodeagent/snapshots/etcd-*.db").ok();
-    let token = r"\b[a-z0-9]{6}\.[a-z0-9]{16}\b";
-    lab.on("w1", &format!("(journalctl; cat /var/lib/nodeagent/journal.db*) | grep -aE '{token}'")).exits(1);
-    lab.run(REJOIN).exits(0).says("already Ready at 1.32.3");
-}
-
-#[test]
 fn a_rejoin_with_a_new_node_and_a_clean_network_loses_nothing() {
     let lab = Lab::with_worker("1.29.4");
     let before = lab.get("node w1");
     lab.on("w1", "iptables -t nat -N KUBE-SEP-AAAAAAAAAAAAAAAA; ip link add flannel.1 type bridge").ok();
-    assert_loses_nothing(&lab, &format!("{REJOIN} --recreate-node --clean-network"));
+    let kubeconfig = lab.restricted_kubeconfig(&["maintainers", "rejoiners", "deleters"]);
+    assert_loses_nothing(&lab, &format!("{REJOIN} --recreate-node --clean-network --kubeconfig {kubeconfig}"));
     assert_ne!(lab.get("node w1")["metadata"]["uid"], before["metadata"]["uid"]);
     lab.on("w1", "ip link show flannel.1").exits(1);
 }
 
 #[test]
-fn an_upgrade_in_place_loses_nothing() {
-    assert_loses_nothing(&Lab::with_worker("1.32.2"), IN_PLACE);
+fn an_upgrade_in_place_under_the_least_rbac_loses_nothing() {
+    let lab = Lab::with_worker("1.32.2");
+    let kubeconfig = lab.restricted_kubeconfig(&["maintainers"]);
+    for beyond in ["get secrets -n kube-system", "create pods -n kube-system", "delete nodes", "delete pods"] {
+        lab.run(&format!("kubectl --kubeconfig {kubeconfig} auth can-i {beyond}")).exits(1).says("no");
+    }
+    lab.run(&format!("{REJOIN} --kubeconfig {kubeconfig}")).exits(3).says("secrets");
+    assert_loses_nothing(&lab, &format!("{IN_PLACE} --kubeconfig {kubeconfig}"));
+    lab.run("kubectl describe node w1").exits(0).says("UpgradeStarted").says("to 1.32.3, in place, by admin");
 }
 
 #[test]

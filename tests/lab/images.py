@@ -31,11 +31,14 @@ def add(tar: tarfile.TarFile, name: str, data: bytes) -> None:
 
 
 def image(tags: list[str], files: dict[str, Path], command: list[str] | None = None) -> None:
+    """An image that brings no shell of its own gets busybox. A tag that begins with / is not the lab's."""
+    applets = () if "/bin/sh" in files else ("sh", "sleep", "ip", "httpd", "wget", "cat", "mkdir", "mv", "hostname")
+    busybox = {"/bin/busybox": ROOT / "usr/bin/busybox"} if applets else {}
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w") as layer:
-        for name, source in sorted({"/bin/busybox": ROOT / "usr/bin/busybox", **files}.items()):
+        for name, source in sorted((busybox | files).items()):
             add(layer, name, source.read_bytes())
-        for applet in ("sh", "sleep", "ip", "httpd", "wget", "cat", "mkdir", "mv", "hostname"):
+        for applet in applets:
             link = tarfile.TarInfo(f"bin/{applet}")
             link.type, link.linkname = tarfile.SYMTYPE, "busybox"
             layer.addfile(link)
@@ -45,7 +48,8 @@ def image(tags: list[str], files: dict[str, Path], command: list[str] | None = N
         "config": {"Env": ["PATH=/usr/local/bin:/usr/sbin:/usr/bin:/bin"], "Cmd": command},
         "rootfs": {"type": "layers", "diff_ids": ["sha256:" + hashlib.sha256(buffer.getvalue()).hexdigest()]},
     }
-    manifest = [{"Config": "config.json", "Layers": ["layer.tar"], "RepoTags": [f"lab.local/{t}" for t in tags]}]
+    names = [t[1:] if t.startswith("/") else f"lab.local/{t}" for t in tags]
+    manifest = [{"Config": "config.json", "Layers": ["layer.tar"], "RepoTags": names}]
     with tarfile.open(LAB / "images" / (tags[0].split(":")[0] + ".tar"), "w") as archive:
         add(archive, "layer.tar", buffer.getvalue())
         add(archive, "config.json", json.dumps(config).encode())
@@ -61,7 +65,8 @@ IDLE = ["sh", "-c", "trap exit TERM INT; while :; do sleep 3600 & wait; done"]
 XTABLES = [f"/{p.relative_to(ROOT)}" for p in ROOT.glob("usr/lib/*/xtables/*.so")]
 NETFILTER = [f"/usr/sbin/{t}tables{s}" for t in ("ip", "ip6") for s in ("", "-save", "-restore")]
 
-image(["pause:3.10", "busybox:1", "busybox:2"], {}, IDLE)
+image(["pause:3.10", "busybox:1", "busybox:2", "/busybox:1.37"], {}, IDLE)
+image(["only-a-shell:1"], with_libraries("/bin/sh"))
 image(["etcd:3.5.16-0"], with_libraries("/usr/bin/etcd", "/usr/bin/etcdctl"))
 for component in ("kube-apiserver", "kube-controller-manager", "kube-scheduler"):
     image([f"{component}:v{VERSION}"], kubernetes(component))

@@ -3,11 +3,13 @@
 use std::sync::Arc;
 
 use axum::{
-    Extension,
+    Extension, Json, Router,
     body::{Body, to_bytes},
     http::{Request, StatusCode},
 };
-use nodeagent_daemon::{Access, Agent, Caller, router, routes};
+use nodeagent_client::Client;
+use nodeagent_daemon::{Access, Agent, Caller, openapi, router, routes};
+use nodeagent_proto::{Code, Intent};
 use nodeagent_tests::simulated::{SimulatedCluster, SimulatedMachine};
 use serde_json::{Value, json};
 use tower::ServiceExt;
@@ -17,14 +19,14 @@ struct Api(Arc<Agent>, Access);
 impl Api {
     fn new() -> Self {
         let machine = SimulatedMachine::worker("w1", "1.32.3", &SimulatedCluster::new());
-        Self(Agent::start(machine.host(), None), Access::Admin)
+        Self(Agent::start(machine.host(), Default::default()), Access::Admin)
     }
 
     async fn call(&self, line: &str, header: Option<(&str, &str)>, body: &Value) -> (StatusCode, String) {
         let (method, path) = line.split_once(' ').unwrap();
         let request = Request::builder().method(method).uri(path).header("content-type", "application/json");
         let request = header.into_iter().fold(request, |request, (name, value)| request.header(name, value));
-        let routes = router(self.0.clone()).layer(Extension(Caller { name: "tester".into(), access: self.1 }));
+        let routes = router(self.0.clone()).layer(Extension(Arc::new(Caller::new("tester", self.1, "local"))));
         let reply = routes.oneshot(request.body(Body::from(body.to_string())).unwrap()).await.unwrap();
         assert!(reply.status().is_success() || reply.headers()["content-type"] == "application/problem+json", "{line}");
         (reply.status(), String::from_utf8(to_bytes(reply.into_body(), 1 << 20).await.unwrap().into()).unwrap())
@@ -53,8 +55,79 @@ async fn every_route_admits_its_role_and_none_below() {
             assert_ne!(status, StatusCode::METHOD_NOT_ALLOWED, "{line}");
         }
     }
-    let operator = Api(agent, Access::Operator);
-    assert_eq!(operator.submit("1", &json!({"intent": {"kind": "reset"}})).await.0, 403);
+}
+
+fn document() -> Value {
+    serde_json::from_str(&openapi()).unwrap()
+}
+
+/// The manual's tables are the second opinion: what each row says must be what the agent does.
+#[tokio::test]
+async fn every_route_and_every_kind_of_operation_has_exactly_the_one_role_in_the_manual() {
+    let rows = include_str!("../../docs/api.md").lines().filter_map(|line| line.strip_prefix("| `"));
+    let rows: Vec<_> = rows
+        .filter_map(|row| row.split_once("` | "))
+        .map(|(name, rest)| (name, rest.split(' ').next().unwrap()))
+        .collect();
+    let listed = |wanted: &str| {
+        rows.iter().filter(|(name, _)| name.split('?').next() == Some(wanted)).map(|row| row.1).collect::<Vec<_>>()
+    };
+    for route in routes() {
+        assert_eq!(listed(&format!("{} {}", route.method, route.path)), [route.access.to_string()], "{}", route.path);
+    }
+    assert_eq!(rows.iter().filter(|(name, _)| name.contains(" /")).count(), routes().len());
+
+    let (agent, schemas) = (Api::new().0, &document()["components"]["schemas"]);
+    let samples = json!({
+        "action": "restart", "unit": "kubelet", "version": "1.32.3", "strategy": "rejoin",
+        "discovery": {"endpoint": "192.0.2.10:6443", "ca_cert_hashes": []}, "upgrade": {"version": "1.32.3", "restore_point": "r"},
+    });
+    for (kind, target) in schemas["Intent"]["discriminator"]["mapping"].as_object().unwrap() {
+        let fields = schemas[target.as_str().unwrap().rsplit('/').next().unwrap()]["required"].as_array().unwrap();
+        let mut intent: Value =
+            fields.iter().map(|field| field.as_str().unwrap()).map(|field| (field, samples[field].clone())).collect();
+        intent["kind"] = json!(kind);
+        // The digest matches no plan, so nothing starts.
+        let (request, mut admitted) = (json!({"intent": intent, "plan_digest": "none"}), Vec::new());
+        for access in [Access::Status, Access::Viewer, Access::Operator, Access::Admin] {
+            let api = Api(agent.clone(), access);
+            let (planned, submitted) =
+                (api.call("POST /v1/plans", None, &request).await, api.submit("key", &request).await);
+            assert!(
+                !planned.1.contains("deserialize") && (planned.0 == 403) == (submitted.0 == 403),
+                "{kind}: {planned:?}"
+            );
+            admitted.extend((planned.0 != 403).then(|| access.to_string()));
+        }
+        assert_eq!(listed(kind), admitted[..1], "{kind}");
+    }
+}
+
+#[test]
+fn the_committed_openapi_document_is_current() {
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../proto/openapi.json");
+    let committed = std::fs::read_to_string(path).unwrap_or_default();
+    assert!(committed == openapi(), "it is stale: run `cargo run -- openapi >proto/openapi.json`");
+}
+
+#[tokio::test]
+async fn a_change_that_cannot_be_audited_is_not_made() {
+    let machine = SimulatedMachine::worker("w1", "1.32.3", &SimulatedCluster::new());
+    machine.write("var/lib/nodeagent/audit.db", &"not a database".repeat(100));
+    let api = Api(Agent::start(machine.host(), Default::default()), Access::Admin);
+    let (status, problem) = api.submit("1", &json!({"intent": {"kind": "reset"}})).await;
+    assert!(status == 507 && problem["detail"].as_str().unwrap().contains("audit.db is damaged"), "{problem}");
+    assert_eq!(api.call("GET /v1/operations", None, &Value::Null).await.1, "[]");
+    assert_eq!(api.call("GET /readyz", None, &Value::Null).await.0, 503);
+    assert_eq!(api.call("GET /healthz", None, &Value::Null).await.0, 200);
+}
+
+#[tokio::test]
+async fn a_request_id_reaches_the_answer_and_the_audit() {
+    let api = Api::new();
+    let (_, refusal) = api.call("POST /v1/operations/none/cancel", Some(("X-Request-Id", "job-7")), &Value::Null).await;
+    let (_, audit) = api.call("GET /v1/audit", None, &Value::Null).await;
+    assert!([refusal, audit].iter().all(|text| text.contains(r#""request_id":"job-7""#)));
 }
 
 #[tokio::test]
@@ -95,4 +168,27 @@ async fn bad_requests_start_nothing() {
         assert_eq!(api.submit("key", &request).await.1["code"], code, "{request}");
     }
     assert_eq!(api.call("GET /v1/operations", None, &Value::Null).await.1, "[]");
+}
+
+/// The stand-in answers in the words of 0.1.0, which sends no `Server` header.
+#[tokio::test]
+async fn an_older_agent_says_what_it_lacks() {
+    let answer = async |uri: axum::http::Uri| match uri.path() {
+        "/v1/plans" => {
+            let detail = "Failed to deserialize the JSON body into the target type: intent.kind: unknown variant `fix`, expected one of `service`";
+            (StatusCode::UNPROCESSABLE_ENTITY, Json(json!({"code": "invalid-input", "detail": detail})))
+        }
+        path => (
+            StatusCode::NOT_FOUND,
+            Json(json!({"code": "not-found", "detail": format!("this agent has no GET {path}")})),
+        ),
+    };
+    let dir = tempfile::tempdir().unwrap();
+    let listener = tokio::net::UnixListener::bind(dir.path().join("socket")).unwrap();
+    tokio::spawn(axum::serve(listener, Router::new().fallback(answer)).into_future());
+    let agent = Client::local(&dir.path().join("socket")).unwrap();
+    let problems = [agent.audit(1).await.unwrap_err(), agent.plan(&Intent::Fix {}.into()).await.unwrap_err()];
+    for (problem, lacks) in problems.iter().zip(["lacks GET /v1/audit", "lacks fix"]) {
+        assert!(problem.code == Code::Unsupported && problem.detail.ends_with(lacks), "{problem}");
+    }
 }

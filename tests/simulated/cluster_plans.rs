@@ -69,7 +69,8 @@ impl ClusterWorld {
         );
         let running = [RunningAgent::start(&cp, &authority).await, RunningAgent::start(&worker, &authority).await];
         let addresses = [("cp".into(), running[0].address.clone()), ("w1".into(), running[1].address.clone())].into();
-        let agents = Agents { identity: authority.issue_user("tester", Role::Operator, 1).unwrap(), addresses };
+        let agents =
+            Agents { identity: authority.issue_user("tester", Role::Operator, 1).unwrap(), addresses, proxy: None };
         let (cluster, server) = objects.serve().await;
         let world = Self { kind, objects, worker, cluster, agents, running: (server, running) };
         if kind == "rollback" {

@@ -161,7 +161,7 @@ async fn an_error_blocks_an_upgrade_unless_it_is_ignored_by_its_id() {
     };
     let request =
         OperationRequest::from(Intent::PrepareUpgrade { upgrade, strategy: Strategy::InPlace, discovery: None });
-    let agent = Agent::start(machine.host(), None);
+    let agent = Agent::start(machine.host(), Default::default());
     for (ignored, blockers) in
         [(vec![], vec![Some(id::SWAP_ON)]), (vec![id::SWAP_ON], vec![]), (vec![id::SWAP_ON, "typo"], vec![None])]
     {
@@ -193,4 +193,23 @@ fn the_manual_lists_every_finding() {
     let rows =
         include_str!("../../docs/doctor.md").lines().filter_map(|line| line.strip_prefix("| `")?.split('`').next());
     assert_eq!(rows.collect::<Vec<_>>(), id::ALL);
+}
+
+#[tokio::test]
+async fn the_agents_own_certificate_is_warned_of_before_it_ends() {
+    for (days_left, expected) in [(31, ""), (29, "identity-expiring: the agent's certificate expires at")] {
+        let (machine, key) = (healthy(), rcgen::KeyPair::generate().unwrap());
+        let mut leaf = rcgen::CertificateParams::default();
+        let end =
+            (Timestamp::now() + SignedDuration::from_hours(24 * (days_left + 1))).to_zoned(jiff::tz::TimeZone::UTC);
+        leaf.not_after = rcgen::date_time_ymd(end.year().into(), end.month() as u8, end.day() as u8);
+        leaf.subject_alt_names = vec![rcgen::SanType::URI("nodeagent://corp/node/w1".try_into().unwrap())];
+        let root = rcgen::CertificateParams::default().self_signed(&key).unwrap().pem();
+        for (file, pem) in
+            [("ca.crt", root), ("tls.crt", leaf.self_signed(&key).unwrap().pem()), ("tls.key", key.serialize_pem())]
+        {
+            machine.write(&format!("etc/nodeagent/identity/{file}"), &pem);
+        }
+        assert_finds(&machine, expected).await;
+    }
 }

@@ -73,7 +73,11 @@ async fn a_restore_point_and_a_network_backup_open() {
 fn identities_and_configuration_open() {
     let (admin, node) = (Identity::load(&fixture("home")).unwrap(), Identity::load(&fixture("node")).unwrap());
     assert_eq!((admin.principal.role, node.principal.role, &*node.principal.name), (Role::Admin, Role::Node, "w1"));
-    let issued = Authority::load(&fixture("home")).unwrap().issue_user("later", Role::Viewer, 1).unwrap();
+    // A copy, since issuing writes to the ledger.
+    let home = tempfile::tempdir().unwrap();
+    admin.save(home.path()).unwrap();
+    fs::copy(fixture("home/ca.key"), home.path().join("ca.key")).unwrap();
+    let issued = Authority::load(home.path()).unwrap().issue_user("later", Role::Viewer, 1).unwrap();
     assert_eq!(issued.principal.fleet, node.principal.fleet);
     assert_eq!(Config::load(&fixture("config.toml")).unwrap().listen, Some("192.0.2.11:10280".parse().unwrap()));
 }

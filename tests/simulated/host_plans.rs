@@ -88,7 +88,7 @@ impl HostWorld {
         let entry = match self.store.unfinished()? {
             Some(entry) => entry,
             None => {
-                let plan = Agent::start(host.clone(), None).plan(&request).await?;
+                let plan = Agent::start(host.clone(), Default::default()).plan(&request).await?;
                 plan.check_runnable()?;
                 files::write(&host.paths.agent_state().join("work/token"), request.token.unwrap().expose(), 0o600)?;
                 let (id, created) = (self.store.entries()?.len().to_string(), Timestamp::now());

@@ -7,5 +7,7 @@ mod cluster_plans;
 mod doctor;
 mod formats;
 mod host_plans;
+mod limits;
 mod recovery;
 mod saved_forms;
+mod trust;

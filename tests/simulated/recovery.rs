@@ -20,7 +20,7 @@ impl Restarted {
     async fn with(intent: Intent, minutes: i64, machine_id: &str) -> Self {
         let (machine, authority) =
             (SimulatedMachine::worker("w1", "1.32.3", &SimulatedCluster::new()), Authority::generate().unwrap());
-        let plan = Agent::start(machine.host(), None).plan(&intent.clone().into()).await.unwrap();
+        let plan = Agent::start(machine.host(), Default::default()).plan(&intent.clone().into()).await.unwrap();
         let key = Credentials::read(&machine.paths).unwrap().unwrap().facts().unwrap().key_hash;
         let (created, identity) =
             (Timestamp::now() - SignedDuration::from_mins(minutes), format!("{machine_id} {key}"));

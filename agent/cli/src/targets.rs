@@ -5,12 +5,15 @@ use std::path::{Path, PathBuf};
 use nodeagent_client::Client;
 use nodeagent_fleet::{
     Agents, Cluster,
-    nodes::{self, Summary},
+    nodes::{self, Node, Summary},
 };
 use nodeagent_pki::Identity;
 use nodeagent_proto::{Code, LOCAL_SOCKET, Problem, Result};
 
-use crate::args::{Global, Nodes, Targets};
+use crate::{
+    args::{Global, Nodes, Targets},
+    render, ui,
+};
 
 #[derive(Clone)]
 pub struct Target {
@@ -27,6 +30,17 @@ pub fn home() -> PathBuf {
     set("NODEAGENT_HOME").unwrap_or_else(|| std::env::home_dir().unwrap_or_default().join(".config/nodeagent"))
 }
 
+fn warn_of_expiry(identity: &Identity) -> Result<()> {
+    let both = [
+        ("the fleet's CA", identity.root_facts()?, "replace it with `nodeagent identity rotate`"),
+        ("your certificate", identity.facts()?, "`nodeagent identity renew` renews it, where the CA's key is"),
+    ];
+    if let Some((subject, facts, remedy)) = both.into_iter().find(|(_, facts, _)| facts.is_expiring()) {
+        ui::warn(&format!("{subject} expires in {}; {remedy}", render::since(facts.not_after)));
+    }
+    Ok(())
+}
+
 impl Global {
     pub async fn cluster(&self) -> Result<Cluster> {
         Cluster::connect(self.kubeconfig.as_deref(), self.context.as_deref()).await
@@ -38,7 +52,11 @@ impl Global {
             return Err(Problem::new(Code::Certificate, format!("there is no identity in {}", home.display()))
                 .remedy("point NODEAGENT_HOME at yours, or start a new fleet with `nodeagent init`"));
         }
-        Ok(Agents { identity: Identity::load(&home)?, addresses: self.agents.iter().cloned().collect() })
+        let identity = Identity::load(&home)?;
+        identity.check_current()?;
+        warn_of_expiry(&identity)?;
+        let proxy = self.proxy.as_deref().filter(|url| !url.is_empty()).map(str::parse).transpose()?;
+        Ok(Agents { identity, addresses: self.agents.iter().cloned().collect(), proxy })
     }
 }
 
@@ -53,13 +71,15 @@ impl Nodes {
     }
 
     /// With nothing named, every node.
+    pub async fn find(&self, cluster: &Cluster) -> Result<Vec<Node>> {
+        match self.unique_names().as_slice() {
+            [] => nodes::list(cluster, self.selector.as_deref()).await,
+            names => futures::future::try_join_all(names.iter().map(|name| nodes::get(cluster, name))).await,
+        }
+    }
+
     pub async fn resolve(&self, cluster: &Cluster) -> Result<Vec<Summary>> {
-        let names = self.unique_names();
-        let found = match names.as_slice() {
-            [] => nodes::list(cluster, self.selector.as_deref()).await?,
-            names => futures::future::try_join_all(names.iter().map(|name| nodes::get(cluster, name))).await?,
-        };
-        Ok(found.iter().map(Summary::of).collect())
+        Ok(self.find(cluster).await?.iter().map(Summary::of).collect())
     }
 
     pub fn check_given(&self) -> Result<()> {

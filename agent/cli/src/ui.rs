@@ -26,6 +26,10 @@ pub fn to_stderr(text: &str) {
     let _ = writeln!(std::io::stderr(), "{text}");
 }
 
+pub fn warn(text: &str) {
+    to_stderr(&format!("{} {}", style("warning:").yellow().bold().for_stderr(), hanging(&printable(text), 9)));
+}
+
 /// Indents the lines after the first.
 pub fn hanging(text: &str, width: usize) -> String {
     text.replace('\n', &format!("\n{}", " ".repeat(width)))
@@ -83,6 +87,25 @@ impl Ui {
             Some(entry) => entry[key] = json!(value),
             None => nodes.push(json!({"node": node, key: value})),
         }
+    }
+
+    /// Shows a plan that is only a list of sentences.
+    pub fn preview_steps(&self, title: &str, steps: &[String]) {
+        let lines = (1..).zip(steps).map(|(number, step)| format!("\n{number:>4}. {step}"));
+        self.preview(&format!("Plan: {title}{}", lines.collect::<String>()));
+        self.set("steps", steps);
+    }
+
+    /// Reports each node's problem, and fails with the last.
+    pub fn fail_for(
+        &self,
+        mut problems: Vec<(String, Problem)>,
+        failure: impl FnOnce(Problem) -> Box<Failure>,
+    ) -> Outcome {
+        problems.iter().for_each(|(node, problem)| self.set_for(node, "error", problem));
+        let Some((node, last)) = problems.pop() else { return Ok(()) };
+        problems.iter().for_each(|(node, problem)| report(Some(node), problem));
+        Err(failure(last).on(&node))
     }
 
     /// Whether to go on: false for a dry run, and a refusal if the answer is not yes.

@@ -1,19 +1,21 @@
-//! The typed client of the nodeagent API, for the CLI and for other orchestrators.
+//! The typed client of the nodeagent API, for the CLI and for other orchestrators. `examples/restart_kubelet.rs`
+//! is a whole program.
 
+mod address;
 mod follow;
 mod transport;
 
 use std::{collections::BTreeMap, net::IpAddr, path::Path, time::Duration};
 
+pub use address::{Address, Proxy};
 pub use follow::outcome;
 use futures::{Stream, TryStreamExt};
-use nodeagent_pki::Identity;
+use nodeagent_pki::{Expected, Identity};
 use nodeagent_proto::{
-    Claim, Diagnosis, DoctorRequest, Operation, OperationRequest, Plan, Probe, ProbeResult, Result, Snapshot, Status,
-    Unit,
+    Audit, Claim, Diagnosis, DoctorRequest, Grant, KeyRequest, Operation, OperationRequest, Plan, Probe, ProbeResult,
+    PublicIdentity, Result, Revocation, Revocations, Snapshot, Status, Unit,
 };
 use reqwest::Method;
-pub use transport::Address;
 use transport::Transport;
 
 const QUICK: Duration = Duration::from_secs(15);
@@ -27,7 +29,12 @@ pub struct Client(Transport);
 impl Client {
     /// Reaches `node` over mTLS, and refuses any other agent at that address.
     pub fn remote(identity: &Identity, node: &str, address: &Address) -> Result<Self> {
-        Transport::remote(identity, node, address).map(Self)
+        Self::reach(identity, Expected { node: node.to_owned(), token: None }, address, None)
+    }
+
+    /// Like [`Self::remote`], but also through a bastion, or to a machine that waits to be enrolled.
+    pub fn reach(identity: &Identity, expected: Expected, address: &Address, proxy: Option<&Proxy>) -> Result<Self> {
+        Transport::remote(identity, expected, address, proxy).map(Self)
     }
 
     pub fn local(socket: &Path) -> Result<Self> {
@@ -80,6 +87,36 @@ impl Client {
 
     pub async fn download_snapshot(&self, name: &str) -> Result<impl Stream<Item = Result<Vec<u8>>> + use<>> {
         self.bytes(self.0.request(Method::GET, &["snapshots", name, "file"])).await
+    }
+
+    /// The newest `limit` records, and the verdict on all of them.
+    pub async fn audit(&self, limit: u32) -> Result<Audit> {
+        self.0.json(self.0.request(Method::GET, &["audit"]).query(&[("limit", limit)]).timeout(SLOW)).await
+    }
+
+    pub async fn identity(&self) -> Result<PublicIdentity> {
+        self.0.json(self.0.request(Method::GET, &["identity"]).timeout(QUICK)).await
+    }
+
+    /// A signing request for a new key on the node: the same key, until it is granted a certificate.
+    pub async fn request_key(&self) -> Result<String> {
+        let call = self.0.request(Method::POST, &["identity", "key"]).timeout(QUICK);
+        Ok(self.0.json::<KeyRequest>(call).await?.request)
+    }
+
+    pub async fn grant(&self, grant: &Grant) -> Result<PublicIdentity> {
+        self.revoke(&grant.revoked).await?;
+        let grant = Grant { revoked: Vec::new(), ..grant.clone() };
+        self.0.json(self.0.request(Method::PUT, &["identity"]).json(&grant).timeout(QUICK)).await
+    }
+
+    /// Sent in parts, so that a list of any length fits the agent's cap on a body.
+    pub async fn revoke(&self, revoked: &[Revocation]) -> Result<()> {
+        for part in revoked.chunks(100) {
+            let call = self.0.request(Method::POST, &["revocations"]).json(&Revocations { revoked: part.to_vec() });
+            self.0.send(call.timeout(QUICK)).await?;
+        }
+        Ok(())
     }
 
     /// What the request would do. Changes nothing.

@@ -1,52 +1,18 @@
 //! HTTP to an agent, with every failure turned into a [`Problem`] that names the cause.
 
-use std::{
-    fmt,
-    net::{IpAddr, SocketAddr},
-    path::Path,
-    str::FromStr,
-    sync::Arc,
-    time::Duration,
-};
+use std::{fmt, path::Path, sync::Arc, time::Duration};
 
-use nodeagent_pki::Identity;
-use nodeagent_proto::{Code, Context, DEFAULT_PORT, Problem, Result, causes};
-use reqwest::{ClientBuilder, Method, RequestBuilder, Response, Url};
+use nodeagent_pki::{Expected, Identity, explain_tls_error};
+use nodeagent_proto::{Code, Context, Problem, Result, VERSION, Version, causes};
+use reqwest::{ClientBuilder, Method, RequestBuilder, Response, Url, header::SERVER};
 use serde::de::DeserializeOwned;
 use tokio::{io::AsyncReadExt, net::TcpStream};
 use tokio_rustls::TlsConnector;
 
-/// `HOST`, `HOST:PORT`, or either with an IPv6 address.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Address(Url);
+use crate::{Address, Proxy};
 
-impl FromStr for Address {
-    type Err = Problem;
-
-    fn from_str(text: &str) -> Result<Self> {
-        let bare = text.trim().trim_start_matches("https://").trim_end_matches('/');
-        let with_port = match bare.trim_matches(['[', ']']).parse::<IpAddr>() {
-            Ok(ip) => SocketAddr::new(ip, DEFAULT_PORT).to_string(),
-            Err(_) if bare.contains(':') => bare.to_owned(),
-            Err(_) => format!("{bare}:{DEFAULT_PORT}"),
-        };
-        let url = Url::parse(&format!("https://{with_port}/v1"))
-            .ok()
-            .filter(|_| !bare.contains(['/', '@', '?', '#']) && !bare.ends_with(':'));
-        url.map(Self).ok_or_else(|| {
-            Problem::invalid(
-                format!("{text:?} is not ADDRESS or ADDRESS:PORT"),
-                "give it as 192.0.2.7 or 192.0.2.7:10280",
-            )
-        })
-    }
-}
-
-impl fmt::Display for Address {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}", self.0.host_str().unwrap_or_default(), self.0.port_or_known_default().unwrap_or_default())
-    }
-}
+/// How often a call that was past the agent's limits is made again, half a second apart.
+const OVERLOAD_RETRIES: u32 = 10;
 
 #[derive(Clone)]
 pub struct Transport {
@@ -54,6 +20,8 @@ pub struct Transport {
     base: Url,
     place: String,
     if_unreachable: &'static str,
+    identity: Option<Arc<Identity>>,
+    /// Only where the agent can be dialled directly.
     tls: Option<TlsConnector>,
 }
 
@@ -64,20 +32,26 @@ fn builder() -> ClientBuilder {
     let builder = reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
     builder
         .connect_timeout(Duration::from_secs(5))
+        // Shorter than the time for which an agent keeps an idle connection.
+        .pool_idle_timeout(Duration::from_secs(20))
         .tcp_keepalive(probes)
         .tcp_keepalive_interval(probes)
         .tcp_keepalive_retries(4)
 }
 
 impl Transport {
-    pub fn remote(identity: &Identity, node: &str, address: &Address) -> Result<Self> {
-        let tls = nodeagent_pki::client_config(identity, node)?;
-        let http = builder().tls_backend_preconfigured(tls.clone()).build();
+    pub fn remote(identity: &Identity, expected: Expected, address: &Address, proxy: Option<&Proxy>) -> Result<Self> {
+        let tls = nodeagent_pki::client_config(identity, expected)?;
+        let mut http = builder().tls_backend_preconfigured(tls.clone());
+        if let Some(proxy) = proxy {
+            http = http.proxy(reqwest::Proxy::all(proxy.0.clone()).context("using the proxy")?);
+        }
         Ok(Self {
-            tls: Some(Arc::new(tls).into()),
-            http: http.context("configuring TLS")?,
+            identity: Some(Arc::new(identity.clone())),
+            tls: proxy.is_none().then(|| Arc::new(tls).into()),
+            http: http.build().context("configuring TLS")?,
             base: address.0.clone(),
-            place: address.to_string(),
+            place: proxy.map_or(address.to_string(), |proxy| format!("{address} through {proxy}")),
             if_unreachable: "check that the node is up, that `systemctl status nodeagent` there shows it running, and that the port is open",
         })
     }
@@ -88,6 +62,7 @@ impl Transport {
             base: Url::parse("http://localhost/v1").context("the local address")?,
             place: socket.display().to_string(),
             if_unreachable: "start it with `sudo nodeagent install`, or name a node",
+            identity: None,
             tls: None,
         })
     }
@@ -106,7 +81,7 @@ impl Transport {
     }
 
     pub fn explain(&self, error: &reqwest::Error) -> Problem {
-        if let Some(problem) = nodeagent_pki::explain_tls_error(error) {
+        if let Some(problem) = self.identity.as_ref().and_then(|own| explain_tls_error(error, own)) {
             return problem.during(format!("at {}", self.place));
         }
         let root = std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source()).last();
@@ -122,11 +97,11 @@ impl Transport {
     async fn hear_refusal(&self) -> Option<Problem> {
         let (tls, stream) = (self.tls.as_ref()?, TcpStream::connect(&self.place).await.ok()?);
         let mut stream = tls.connect("agent".try_into().ok()?, stream).await.ok()?;
-        let refusal = nodeagent_pki::explain_tls_error(&stream.read_u8().await.err()?)?;
+        let refusal = explain_tls_error(&stream.read_u8().await.err()?, self.identity.as_ref()?)?;
         Some(refusal.during(format!("at {}", self.place)))
     }
 
-    pub async fn send(&self, request: RequestBuilder) -> Result<Response> {
+    async fn send_once(&self, request: RequestBuilder) -> Result<Response> {
         let response = match request.send().await {
             Ok(response) => response,
             Err(error) => {
@@ -142,10 +117,25 @@ impl Transport {
         if status.is_success() {
             return Ok(response);
         }
-        Err(response
-            .json()
-            .await
-            .unwrap_or_else(|_| Problem::failed(format!("the agent at {} answers {status}", self.place))))
+        let agent = response.headers().get(SERVER).and_then(|server| Version::within(server.to_str().ok()?));
+        let unreadable = |_| Problem::failed(format!("the agent at {} answers {status}", self.place));
+        Err(blame_age(response.json().await.unwrap_or_else(unreadable), agent))
+    }
+
+    /// An agent that stays past its limits counts as out of reach: that is no verdict on the request.
+    pub async fn send(&self, request: RequestBuilder) -> Result<Response> {
+        for _ in 0..OVERLOAD_RETRIES {
+            let Some(attempt) = request.try_clone() else { break };
+            match self.send_once(attempt).await {
+                Err(problem) if problem.code == Code::Overloaded => {
+                    tokio::time::sleep(Duration::from_millis(500)).await
+                }
+                answer => return answer,
+            }
+        }
+        let out_of_reach =
+            |problem: Problem| if problem.code == Code::Overloaded { problem.code(Code::Unreachable) } else { problem };
+        self.send_once(request).await.map_err(out_of_reach)
     }
 
     pub async fn json<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<T> {
@@ -156,33 +146,19 @@ impl Transport {
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    proptest::proptest! {
-        #![proptest_config(proptest::test_runner::Config { rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..Default::default() })]
-
-        #[test]
-        fn every_socket_address_reads_back_as_itself(ip: IpAddr, port in 1..u16::MAX) {
-            let given = SocketAddr::new(ip, port);
-            assert_eq!(given.to_string().parse::<Address>()?.to_string().parse(), Ok(given));
-        }
-    }
-
-    #[test]
-    fn addresses_get_the_standard_port_unless_they_have_one() {
-        for (text, meant) in [
-            ("192.0.2.7", "192.0.2.7:10280"),
-            ("https://w1.example:443/", "w1.example:443"),
-            ("2001:db8::1", "[2001:db8::1]:10280"),
-            ("[2001:db8::1]", "[2001:db8::1]:10280"),
-            ("[2001:db8::1]:9", "[2001:db8::1]:9"),
-        ] {
-            assert_eq!(text.parse::<Address>().unwrap().to_string(), meant);
-        }
-        for text in ["", "w1:", "w1:port", "w1:70000", "user@w1", "w1/path", "a b"] {
-            assert!(text.parse::<Address>().is_err(), "{text:?}");
-        }
-    }
+/// An agent refuses a route, an intent or a field that it has never heard of. From an older one, that is its age.
+fn blame_age(problem: Problem, agent: Option<Version>) -> Problem {
+    let quoted_after = |words| Some(problem.detail.split_once(words)?.1.split('`').next()?.to_owned());
+    let lacks = match problem.code {
+        Code::NotFound => problem.detail.strip_prefix("this agent has no ").map(str::to_owned),
+        Code::InvalidInput => quoted_after("unknown variant `").or_else(|| quoted_after("unknown field `")),
+        _ => None,
+    };
+    let Some(lacks) = lacks.filter(|_| agent < Version::within(VERSION)) else { return problem };
+    let agent = agent.map(|version| format!(", at {version},")).unwrap_or_default();
+    Problem::new(
+        Code::Unsupported,
+        format!("the agent{agent} is older than this nodeagent {VERSION}, and lacks {lacks}"),
+    )
+    .remedy("update it with `nodeagent adopt NODE`, or with `nodeagent install` on the node")
 }

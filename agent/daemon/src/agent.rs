@@ -1,18 +1,24 @@
 //! Accepts operations, one at a time, and keeps the current one running.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use jiff::Timestamp;
 use nodeagent_engine::{Entry, OperationJournal, Store};
 use nodeagent_host::{Host, files};
-use nodeagent_pki::Identity;
-use nodeagent_proto::{
-    AgentInfo, Certificate, Change, Code, CurrentOperation, Operation, OperationRequest, Plan, Problem, Result, State,
-    Status, Unavailable,
-};
+use nodeagent_proto::{Change, Code, Operation, OperationRequest, Plan, Problem, Result, State};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use crate::{plans, recovery, state::StateDir, steps::Machine};
+use crate::{
+    AuditLog, Limits,
+    api::{Call, Gates},
+    lock,
+    metrics::Metrics,
+    plans, recovery,
+    state::StateDir,
+    status::LastLook,
+    steps::Machine,
+    trust::Trust,
+};
 
 #[derive(Default)]
 enum Runner {
@@ -26,7 +32,11 @@ enum Runner {
 pub struct Agent {
     pub(crate) host: Host,
     pub(crate) state: StateDir,
-    pub(crate) identity: Option<Identity>,
+    pub(crate) trust: Trust,
+    pub(crate) audit: AuditLog,
+    pub(crate) metrics: Metrics,
+    pub(crate) gates: Gates,
+    pub(crate) last_look: LastLook,
     /// A damaged journal stops operations, not the agent.
     store: Mutex<Result<Arc<Store>>>,
     admission: tokio::sync::Mutex<()>,
@@ -35,27 +45,37 @@ pub struct Agent {
     pub(crate) tasks: TaskTracker,
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl Agent {
     /// Opens the journal and picks up whatever it shows as unfinished.
-    pub fn start(host: Host, identity: Option<Identity>) -> Arc<Self> {
+    pub fn start(host: Host, limits: Limits) -> Arc<Self> {
+        let state = StateDir::of(&host.paths);
         let agent = Arc::new(Self {
-            state: StateDir::of(&host.paths),
+            trust: Trust::of(host.paths.agent_identity()),
+            audit: AuditLog::at(state.audit()),
+            metrics: Metrics::default(),
+            gates: Gates::new(limits),
+            last_look: LastLook::default(),
+            state,
             host,
-            identity,
             store: Mutex::new(Err(Problem::failed("the journal is not open yet"))),
             admission: tokio::sync::Mutex::default(),
             runner: Mutex::default(),
             stopping: CancellationToken::new(),
             tasks: TaskTracker::new(),
         });
-        if let Err(problem) = agent.recover() {
+        // The last operation may have ended just before a cut, with the audit yet to hear of it.
+        if let Err(problem) = agent.recover().and_then(|()| agent.conclude_latest()) {
             tracing::error!("{problem}");
         }
         agent
+    }
+
+    /// Returns the latest operation, if it has ended, once the audit says how.
+    fn conclude_latest(&self) -> Result<Option<Operation>> {
+        let store = self.store()?;
+        let latest = store.latest(1)?.pop().map(|entry| store.operation(entry)).transpose()?;
+        let ended = latest.filter(|operation| operation.progress.state.is_final());
+        ended.iter().try_for_each(|operation| self.audit.conclude(operation)).map(|()| ended)
     }
 
     /// Ends the listeners, and the running operation at its next step.
@@ -108,7 +128,10 @@ impl Agent {
             let mut runner = lock(&agent.runner);
             *runner = match outcome {
                 Ok(progress) if progress.state.is_final() => {
-                    files::remove(&agent.state.work()).unwrap_or_else(|problem| tracing::error!("{problem}"));
+                    match files::remove(&agent.state.work()).and_then(|()| agent.conclude_latest()) {
+                        Ok(ended) => ended.iter().for_each(|operation| agent.metrics.ended(operation)),
+                        Err(problem) => tracing::error!("{problem}"),
+                    }
                     Runner::Idle
                 }
                 Err(problem) if !agent.stopping.is_cancelled() => {
@@ -154,23 +177,19 @@ impl Agent {
         self.describe(self.entry(id)?)
     }
 
-    fn current(&self) -> Result<Option<Operation>> {
+    pub(crate) fn current(&self) -> Result<Option<Operation>> {
         self.store()?.unfinished()?.map(|entry| self.describe(entry)).transpose()
     }
 
-    pub(crate) fn name(&self) -> Option<&str> {
-        self.identity.as_ref().map(|identity| &*identity.principal.name)
-    }
-
-    /// How a command names this machine.
-    fn target(&self) -> &str {
-        self.name().unwrap_or("--local")
+    pub(crate) fn name(&self) -> Option<String> {
+        self.trust.current().map(|own| own.identity.principal.name.clone())
     }
 
     pub async fn plan(&self, request: &OperationRequest) -> Result<Plan> {
+        let name = self.name();
         if let Some(Operation { id, plan, caller, progress, .. }) = self.current()? {
             let holder = format!("operation {id} ({}), begun by {caller},", plan.title);
-            let target = self.target();
+            let target = name.as_deref().unwrap_or("--local");
             return Err(match progress.parked {
                 Some(why) => Problem::new(Code::Parked, format!("{holder} is parked: {why}")).remedy(format!(
                     "`nodeagent operations resume {id} {target}`, or `nodeagent operations cancel {id} {target}`"
@@ -182,7 +201,7 @@ impl Agent {
         let planner = plans::Planner {
             host: &self.host,
             state: &self.state,
-            agent_name: self.name(),
+            agent_name: name.as_deref(),
             ignored_findings: &request.ignore_findings,
         };
         plans::make(&planner, request).await
@@ -192,7 +211,7 @@ impl Agent {
         self: &Arc<Self>,
         request: OperationRequest,
         key: Option<&str>,
-        caller: &str,
+        call: &Call,
     ) -> Result<Operation> {
         let store = self.store()?;
         let check_claim = || request.claim.as_ref().map_or(Ok(()), |claim| store.claim(claim));
@@ -220,11 +239,12 @@ impl Agent {
         let entry = Entry {
             id: format!("{:08x}", rand::random::<u32>()),
             intent: request.intent.clone(),
-            caller: caller.to_owned(),
+            caller: call.caller.name.clone(),
             created: Timestamp::now(),
             plan,
             identity: recovery::identity(&self.host.paths),
         };
+        call.record_change(&self.audit, Some(&entry.id), format!("accepted: {}", entry.plan.title))?;
         let work = self.state.work();
         files::remove(&work)
             .and_then(|()| files::make_dir(&work, 0o700))
@@ -235,13 +255,12 @@ impl Agent {
             files::remove(&work)?;
             return Err(problem);
         }
-        tracing::info!(operation = entry.id, caller, "accepted: {}", entry.plan.title);
         self.spawn(&mut lock(&self.runner), store, entry.clone());
         self.describe(entry)
     }
 
     /// Records a person's decision to resume or cancel, and acts on it.
-    pub(crate) async fn decide(self: &Arc<Self>, id: &str, decision: Change) -> Result<Operation> {
+    pub(crate) async fn decide(self: &Arc<Self>, id: &str, decision: Change, call: &Call) -> Result<Operation> {
         let store = self.store()?;
         let _one_at_a_time = self.admission.lock().await;
         self.settle(&store).await?;
@@ -250,6 +269,7 @@ impl Agent {
             let detail = format!("operation {id} has already ended as {}", progress.state);
             return Err(Problem::blocked(detail, "run the command that began it again, if it is still wanted"));
         }
+        call.record_change(&self.audit, Some(id), "accepted")?;
         let mut runner = lock(&self.runner);
         if let Runner::Stalled(problem) = &*runner {
             store.append(id, Change::Parked { problem: problem.clone() })?;
@@ -260,30 +280,5 @@ impl Agent {
         }
         drop(runner);
         self.operation(id)
-    }
-
-    pub(crate) async fn status(&self) -> Status {
-        let mut status = self.host.status().await;
-        let name = self.identity.as_ref().map(|identity| identity.principal.name.clone());
-        status.agent = Some(AgentInfo { version: env!("CARGO_PKG_VERSION").into(), name });
-        status
-            .certificates
-            .extend(self.identity.iter().map(|own| Certificate { name: "nodeagent".into(), expires: own.expires }));
-        match self.current() {
-            Ok(current) => {
-                status.operation = current.map(|Operation { id, plan, caller, mut progress, .. }| CurrentOperation {
-                    id,
-                    title: plan.title,
-                    caller,
-                    state: progress.state,
-                    step: progress.steps.pop().map(|step| step.id),
-                });
-            }
-            Err(problem) => {
-                let reason = format!("{problem}; {}", problem.remedy.as_deref().unwrap_or("no operation can run"));
-                status.unavailable.push(Unavailable { part: "operation".into(), reason });
-            }
-        }
-        status
     }
 }

@@ -2,21 +2,34 @@
 
 mod agent;
 mod api;
+mod audit;
 mod config;
 mod doctor;
 mod install;
+mod metrics;
 mod plans;
 mod recovery;
 mod server;
 mod state;
+mod status;
 mod steps;
+mod trust;
+mod uninstall;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use agent::Agent;
-pub use api::{Access, Caller, router, routes};
-pub use config::Config;
+pub use api::{Access, Caller, openapi, router, routes};
+pub use audit::AuditLog;
+pub use config::{Config, Limits};
 pub use doctor::{bundle, diagnose, scrub};
-pub use install::Installation;
+pub use install::{BINARY, Installation};
 pub use nodeagent_host::{Host, etcd::verify as verify_snapshot};
 pub use server::{listen_locally, listen_with_tls, serve};
 pub use state::RestorePoint;
 pub use steps::{Machine, STEP_NAMES, can_read};
+pub use uninstall::Removal;
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

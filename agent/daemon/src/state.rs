@@ -27,6 +27,10 @@ impl StateDir {
         self.0.join("journal.db")
     }
 
+    pub fn audit(&self) -> PathBuf {
+        self.0.join("audit.db")
+    }
+
     /// The running operation's secrets and working files, removed when it ends.
     pub fn work(&self) -> PathBuf {
         self.0.join("work")

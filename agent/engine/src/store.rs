@@ -183,7 +183,12 @@ impl Store {
 
     /// Newest first.
     pub fn entries(&self) -> Result<Vec<Entry>> {
-        self.documents("SELECT entry FROM operations ORDER BY rowid DESC", [])
+        self.latest(u32::MAX)
+    }
+
+    /// Newest first.
+    pub fn latest(&self, limit: u32) -> Result<Vec<Entry>> {
+        self.documents("SELECT entry FROM operations ORDER BY rowid DESC LIMIT ?1", [limit])
     }
 
     pub fn unfinished(&self) -> Result<Option<Entry>> {

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use nodeagent_client::{Address, Client};
-use nodeagent_pki::Identity;
+use nodeagent_client::{Address, Client, Proxy};
+use nodeagent_pki::{Expected, Identity};
 use nodeagent_proto::{Code, Problem, Result};
 
 #[derive(Clone)]
@@ -11,11 +11,17 @@ pub struct Agents {
     pub identity: Identity,
     /// Addresses to use in place of what the cluster says.
     pub addresses: BTreeMap<String, Address>,
+    pub proxy: Option<Proxy>,
 }
 
 impl Agents {
     /// `address` is the one that the node's own Node gives, if it has one.
     pub fn client(&self, node: &str, address: Option<&str>) -> Result<Client> {
+        self.reach(Expected { node: node.to_owned(), token: None }, address)
+    }
+
+    pub(crate) fn reach(&self, expected: Expected, address: Option<&str>) -> Result<Client> {
+        let node = &expected.node;
         let address = match (self.addresses.get(node), address) {
             (Some(given), _) => given.clone(),
             (None, Some(reported)) => reported.parse()?,
@@ -24,6 +30,6 @@ impl Agents {
                 return Err(Problem::new(Code::Unreachable, format!("the Node {node} has no address")).remedy(remedy));
             }
         };
-        Client::remote(&self.identity, node, &address)
+        Client::reach(&self.identity, expected, &address, self.proxy.as_ref())
     }
 }

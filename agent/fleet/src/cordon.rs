@@ -38,14 +38,21 @@ fn setting(cordoned: bool, owner: Option<&str>) -> Value {
 
 /// Cordons for the operator. One of ours that is already there becomes theirs, and so stays.
 pub async fn cordon(cluster: &Cluster, name: &str) -> Result<bool> {
-    edit(cluster, name, |node| {
-        (!is_cordoned(node) || node.annotations().contains_key(OWNER)).then(|| setting(true, None))
-    })
-    .await
+    let change =
+        |node: &Node| (!is_cordoned(node) || node.annotations().contains_key(OWNER)).then(|| setting(true, None));
+    let changed = edit(cluster, name, change).await?;
+    if changed {
+        cluster.announce(name, "Cordoned", "cordoned with nodeagent", None).await;
+    }
+    Ok(changed)
 }
 
 pub async fn uncordon(cluster: &Cluster, name: &str) -> Result<bool> {
-    edit(cluster, name, |node| is_cordoned(node).then(|| setting(false, None))).await
+    let changed = edit(cluster, name, |node| is_cordoned(node).then(|| setting(false, None))).await?;
+    if changed {
+        cluster.announce(name, "Uncordoned", "uncordoned with nodeagent", None).await;
+    }
+    Ok(changed)
 }
 
 pub(crate) async fn cordon_as(cluster: &Cluster, name: &str, owner: &str) -> Result<bool> {

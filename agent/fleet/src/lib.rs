@@ -1,11 +1,14 @@
 //! The cluster side: nodes, drains and upgrades. It reaches a node only through `nodeagent-client`, and keeps its
 //! state in the cluster, so it needs no server of its own.
 
+pub mod adopt;
 mod agents;
 mod cluster;
 mod cordon;
 pub mod doctor;
 pub mod drain;
+mod events;
+pub mod identities;
 mod lease;
 pub mod nodes;
 pub mod upgrade;
@@ -16,6 +19,7 @@ use std::sync::Arc;
 pub use agents::Agents;
 pub use cluster::Cluster;
 pub use cordon::{cordon, uncordon};
+use futures::StreamExt;
 use nodeagent_proto::Change;
 
 /// Holds node records, Leases and probe pods.
@@ -23,6 +27,14 @@ pub const NAMESPACE: &str = "nodeagent-system";
 
 /// Is told of each change as it happens, for a live display.
 pub type Observer = Arc<dyn Fn(&Change) + Send + Sync>;
+
+/// Does `work` for every item, many at a time, and gives the results in order.
+async fn for_each<'a, I, T>(items: &'a [I], at_once: usize, work: impl AsyncFn(&'a I) -> T) -> Vec<T> {
+    let numbered = futures::stream::iter(items.iter().enumerate()).map(async |(at, item)| (at, work(item).await));
+    let mut results: Vec<_> = numbered.buffer_unordered(at_once).collect().await;
+    results.sort_by_key(|(at, _)| *at);
+    results.into_iter().map(|(_, result)| result).collect()
+}
 
 /// Lower-case letters and digits, which suit Kubernetes names and bootstrap tokens alike.
 fn random_name(length: usize) -> String {

@@ -1,6 +1,7 @@
 //! Finding nodes, and reading what matters from a Node.
 
-use k8s_openapi::api::core::v1::{Node, NodeCondition};
+pub use k8s_openapi::api::core::v1::Node;
+use k8s_openapi::api::core::v1::NodeCondition;
 use kube::{ResourceExt, api::ListParams};
 use nodeagent_proto::{Code, Problem, Result, Version, check_node_name};
 use serde::{Deserialize, Serialize};

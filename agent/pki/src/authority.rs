@@ -2,17 +2,17 @@
 
 use std::{net::IpAddr, path::Path};
 
-use nodeagent_proto::{Code, Context, Problem, Result, check_node_name};
+use nodeagent_proto::{Code, Context, Grant, Problem, Result, Serial, check_node_name};
 use rcgen::{
-    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
-    KeyUsagePurpose, PublicKeyData, SanType,
+    BasicConstraints, CertificateParams, CertificateSigningRequestParams, DistinguishedName, DnType,
+    ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, KeyUsagePurpose, PublicKeyData, SanType,
 };
 use sha2::{Digest, Sha256};
 use time::{Duration, OffsetDateTime};
 
 use crate::{
-    CertificateFacts, Identity, Principal, Role,
-    identity::{read_pem, write_private},
+    CertificateFacts, Identity, Ledger, Principal, Revoked, Role,
+    files::{blocks, read_pem, write_private},
     read_certificates,
 };
 
@@ -21,54 +21,88 @@ const CA_DAYS: i64 = 10 * 365;
 
 pub struct Authority {
     fleet: String,
-    certificate: String,
-    key: KeyPair,
+    pub(crate) certificate: String,
+    pub(crate) key: KeyPair,
+    /// What the identities that it issues trust: during a rotation, the old root too.
+    pub(crate) roots: String,
+    revoked: Revoked,
+    ledger: Option<Ledger>,
 }
 
 fn parameters(common_name: &str, not_after: OffsetDateTime) -> CertificateParams {
     let mut parameters = CertificateParams::default();
     parameters.distinguished_name = DistinguishedName::new();
     parameters.distinguished_name.push(DnType::CommonName, common_name);
+    // Random, so that two certificates for one key can be revoked apart.
+    parameters.serial_number = Some(rand::random_range(1 << 120..1u128 << 127).to_be_bytes().to_vec().into());
     // Backdated, so that a node whose clock lags a little accepts it at once.
     parameters.not_before = OffsetDateTime::now_utc() - Duration::hours(1);
     parameters.not_after = not_after;
     parameters
 }
 
+fn hash_of(key: &impl PublicKeyData) -> String {
+    format!("sha256:{}", hex::encode(Sha256::digest(key.subject_public_key_info())))
+}
+
+fn facts_of(pem: &str) -> Result<CertificateFacts> {
+    CertificateFacts::of(&read_certificates(pem.as_bytes())?[0])
+}
+
+fn key_in(request: &str) -> Result<rcgen::PublicKey> {
+    Ok(CertificateSigningRequestParams::from_pem(request).context("reading the node's signing request")?.public_key)
+}
+
 impl Authority {
     pub fn generate() -> Result<Self> {
-        let fleet = hex::encode(rand::random::<[u8; 6]>());
+        Self::generate_for(hex::encode(rand::random::<[u8; 6]>()))
+    }
+
+    pub(crate) fn generate_for(fleet: String) -> Result<Self> {
         let key = KeyPair::generate().context("making the CA's key")?;
-        let mut ca =
-            parameters(&format!("nodeagent fleet {fleet}"), OffsetDateTime::now_utc() + Duration::days(CA_DAYS));
+        // Each root has a name of its own, so that no TLS library takes one for another while they overlap.
+        let name = format!("nodeagent fleet {fleet} CA {}", hex::encode(rand::random::<[u8; 3]>()));
+        let mut ca = parameters(&name, OffsetDateTime::now_utc() + Duration::days(CA_DAYS));
         ca.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         ca.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
         let certificate = ca.self_signed(&key).context("signing the CA")?.pem();
-        Ok(Self { fleet, certificate, key })
+        Ok(Self { fleet, roots: certificate.clone(), certificate, key, revoked: Revoked::default(), ledger: None })
     }
 
-    /// Loads `ca.key` from an identity directory, whose own certificate names the fleet.
+    /// Makes a new fleet in `dir`, and returns its first admin.
+    pub fn found(dir: &Path) -> Result<Identity> {
+        let authority = Self { ledger: Some(Ledger::of(dir)), ..Self::generate()? };
+        let admin = authority.issue_user("admin", Role::Admin, USER_DAYS)?;
+        authority.save_key(dir).and_then(|()| admin.save(dir)).map(|()| admin)
+    }
+
+    /// Loads `ca.key` from an identity directory, whose own certificate names the fleet. All that it issues is
+    /// written in that directory's ledger.
     pub fn load(dir: &Path) -> Result<Self> {
         let own = Identity::load(dir)?;
-        let unusable = |problem: Problem| {
-            problem.code(Code::Certificate).remedy(format!("issuing needs the CA's key as {}/ca.key", dir.display()))
-        };
-        let pem = read_pem(&dir.join("ca.key")).map_err(unusable)?;
-        let key = KeyPair::from_pem(&pem).context("reading ca.key as a PKCS #8 key").map_err(unusable)?;
-        let authority = Self { fleet: own.principal.fleet, certificate: own.ca, key };
-        let key_hash = format!("sha256:{}", hex::encode(Sha256::digest(authority.key.subject_public_key_info())));
-        if authority.facts()?.key_hash != key_hash {
-            return Err(unusable(Problem::failed("ca.key does not belong to ca.crt")));
-        }
-        Ok(authority)
+        read_pem(&dir.join("ca.key")).and_then(|key| Self::assemble(dir, &own, &key, own.ca.clone())).map_err(
+            |problem| {
+                problem
+                    .code(Code::Certificate)
+                    .remedy(format!("issuing needs the CA's key as {}/ca.key", dir.display()))
+            },
+        )
     }
 
-    pub fn save_key(&self, dir: &Path) -> Result<()> {
+    pub(crate) fn assemble(dir: &Path, own: &Identity, key: &str, roots: String) -> Result<Self> {
+        let key = KeyPair::from_pem(key).context("reading ca.key as a PKCS #8 key")?;
+        let certificate = blocks(&roots).find(|root| facts_of(root).is_ok_and(|root| root.key_hash == hash_of(&key)));
+        let certificate = certificate.ok_or_else(|| Problem::failed("ca.key does not belong to ca.crt"))?;
+        let (fleet, revoked) = (own.principal.fleet.clone(), own.revoked.clone());
+        Ok(Self { fleet, certificate, key, roots, revoked, ledger: Some(Ledger::of(dir)) })
+    }
+
+    pub(crate) fn save_key(&self, dir: &Path) -> Result<()> {
         write_private(dir, "ca.key", &self.key.serialize_pem())
     }
 
-    fn facts(&self) -> Result<CertificateFacts> {
-        CertificateFacts::of(&read_certificates(self.certificate.as_bytes())?[0])
+    pub fn facts(&self) -> Result<CertificateFacts> {
+        facts_of(&self.certificate)
     }
 
     fn expiry(&self) -> Result<OffsetDateTime> {
@@ -76,7 +110,7 @@ impl Authority {
     }
 
     /// For serving only, and valid as long as the CA, so that a forgotten fleet never locks itself out.
-    pub fn issue_node(&self, name: &str, addresses: &[String]) -> Result<Identity> {
+    fn node(&self, name: &str, addresses: &[String]) -> Result<CertificateParams> {
         check_node_name(name)?;
         let mut node = parameters(name, self.expiry()?);
         node.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
@@ -92,14 +126,41 @@ impl Authority {
                     return Err(Problem::invalid(detail, "give the address alone, without a port or prefix length"));
                 }
             };
-            node.subject_alt_names.push(name);
+            if !node.subject_alt_names.contains(&name) {
+                node.subject_alt_names.push(name);
+            }
         }
-        self.issue(node, Role::Node, name)
+        Ok(node)
+    }
+
+    pub fn issue_node(&self, name: &str, addresses: &[String]) -> Result<Identity> {
+        self.issue(self.node(name, addresses)?, Role::Node, name)
+    }
+
+    /// Certifies a key that was made on the node. Only the key is taken from the request.
+    pub fn grant_node(&self, name: &str, addresses: &[String], request: &str) -> Result<Grant> {
+        let certificate = self.sign(self.node(name, addresses)?, Role::Node, name, &key_in(request)?)?;
+        Ok(Grant { ca: self.roots.clone(), certificate: Some(certificate), revoked: self.revoked.list() })
+    }
+
+    /// Uses up a token for the key in `request`, unless another key has.
+    pub fn spend_token(&self, token: &Serial, request: &str) -> Result<()> {
+        let ledger = self.ledger.as_ref().ok_or_else(|| Problem::failed("this CA keeps no record of its tokens"))?;
+        ledger.spend(token, &hash_of(&key_in(request)?))
+    }
+
+    /// It names no address, so that no ordinary TLS client takes its holder for the node.
+    pub fn issue_token(&self, name: &str, seconds: i64) -> Result<String> {
+        check_node_name(name)?;
+        let mut token = parameters(name, self.expiry()?.min(OffsetDateTime::now_utc() + Duration::seconds(seconds)));
+        token.distinguished_name.push(DnType::CommonName, "waiting to be enrolled");
+        token.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+        Ok(self.issue(token, Role::Enrolling, name)?.to_token())
     }
 
     pub fn issue_user(&self, name: &str, role: Role, days: i64) -> Result<Identity> {
-        if role == Role::Node {
-            return Err(Problem::invalid("node is not a user's role", "use viewer, operator or admin"));
+        if role < Role::Viewer {
+            return Err(Problem::invalid(format!("{role} is not a user's role"), "use viewer, operator or admin"));
         }
         if !(1..=64).contains(&name.len()) || !name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.@+".contains(c)) {
             let remedy = "use up to 64 letters, digits and - _ . @ +";
@@ -110,14 +171,25 @@ impl Authority {
         self.issue(user, role, name)
     }
 
-    fn issue(&self, mut leaf: CertificateParams, role: Role, name: &str) -> Result<Identity> {
+    fn issue(&self, leaf: CertificateParams, role: Role, name: &str) -> Result<Identity> {
+        let key = KeyPair::generate().context("making a key")?;
+        Identity::new(
+            self.roots.clone(),
+            self.sign(leaf, role, name, &key)?,
+            &key.serialize_pem(),
+            self.revoked.clone(),
+        )
+    }
+
+    fn sign(&self, mut leaf: CertificateParams, role: Role, name: &str, key: &impl PublicKeyData) -> Result<String> {
         let principal = Principal { fleet: self.fleet.clone(), role, name: name.to_owned() };
         leaf.subject_alt_names.push(SanType::URI(principal.uri().try_into().context("encoding the name")?));
         leaf.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         leaf.use_authority_key_identifier_extension = true;
-        let key = KeyPair::generate().context("making a key")?;
         let issuer = Issuer::from_ca_cert_pem(&self.certificate, &self.key).context("reading the CA")?;
-        let certificate = leaf.signed_by(&key, &issuer).context("signing the certificate")?;
-        Identity::new(self.certificate.clone(), certificate.pem(), key.serialize_pem())
+        let certificate = leaf.signed_by(key, &issuer).context("signing the certificate")?.pem();
+        // Before anyone has it: what is not in the ledger cannot be revoked by name.
+        self.ledger.as_ref().map_or(Ok(()), |ledger| ledger.record(&certificate))?;
+        Ok(certificate)
     }
 }

@@ -1,18 +1,20 @@
 //! Reading certificates, and whom they name.
 
-use std::{fmt, str::FromStr};
+use std::{fmt, net::IpAddr, str::FromStr};
 
-use jiff::Timestamp;
-use nodeagent_proto::{Code, Context, Problem, Result};
+use jiff::{SignedDuration, Timestamp};
+use nodeagent_proto::{Code, Context, Problem, Result, Serial};
 use rustls::pki_types::{CertificateDer, pem::PemObject};
 use sha2::{Digest, Sha256};
-use x509_parser::{extensions::GeneralName, time::ASN1Time};
+use x509_parser::{extensions::GeneralName, time::ASN1Time, x509::X509Name};
 
 const SCHEME: &str = "nodeagent://";
 
 /// In rising order of what they may do. A node may call nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Role {
+    /// A machine that has only an enrolment token.
+    Enrolling,
     Node,
     Viewer,
     Operator,
@@ -22,6 +24,7 @@ pub enum Role {
 impl fmt::Display for Role {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
+            Self::Enrolling => "enrolling",
             Self::Node => "node",
             Self::Viewer => "viewer",
             Self::Operator => "operator",
@@ -34,7 +37,8 @@ impl FromStr for Role {
     type Err = Problem;
 
     fn from_str(text: &str) -> Result<Self> {
-        let role = [Self::Node, Self::Viewer, Self::Operator, Self::Admin].into_iter().find(|r| r.to_string() == text);
+        let all = [Self::Enrolling, Self::Node, Self::Viewer, Self::Operator, Self::Admin];
+        let role = all.into_iter().find(|role| role.to_string() == text);
         role.ok_or_else(|| Problem::invalid(format!("{text:?} is not a role"), "use viewer, operator or admin"))
     }
 }
@@ -47,6 +51,11 @@ pub struct Principal {
 }
 
 impl Principal {
+    /// Another member of the same fleet.
+    pub fn peer(&self, role: Role, name: &str) -> Self {
+        Self { fleet: self.fleet.clone(), role, name: name.to_owned() }
+    }
+
     pub(crate) fn uri(&self) -> String {
         format!("{SCHEME}{}/{}/{}", self.fleet, self.role, self.name)
     }
@@ -70,7 +79,13 @@ impl Principal {
     }
 }
 
+#[derive(Clone, Debug)]
 pub struct CertificateFacts {
+    pub serial: Serial,
+    /// The common name of its issuer.
+    pub issuer: String,
+    /// Its IP addresses and host names.
+    pub addresses: Vec<String>,
     pub common_name: String,
     pub not_before: Timestamp,
     pub not_after: Timestamp,
@@ -82,13 +97,33 @@ impl CertificateFacts {
     pub fn of(certificate: &[u8]) -> Result<Self> {
         let (_, parsed) = x509_parser::parse_x509_certificate(certificate).context("reading a certificate")?;
         let time = |time: ASN1Time| Timestamp::from_second(time.timestamp()).unwrap_or(Timestamp::MAX);
-        let common_name = parsed.subject().iter_common_name().find_map(|name| name.as_str().ok());
+        let common_name = |name: &X509Name| {
+            name.iter_common_name().find_map(|name| name.as_str().ok()).unwrap_or_default().to_owned()
+        };
+        let address = |name: &GeneralName| match *name {
+            GeneralName::DNSName(host) => Some(host.to_owned()),
+            GeneralName::IPAddress(bytes) => {
+                let ip = <[u8; 4]>::try_from(bytes).map(IpAddr::from).or(<[u8; 16]>::try_from(bytes).map(IpAddr::from));
+                ip.ok().map(|ip| ip.to_string())
+            }
+            _ => None,
+        };
+        let names = parsed.subject_alternative_name().ok().flatten();
         Ok(Self {
-            common_name: common_name.unwrap_or_default().to_owned(),
+            serial: Serial::from_bytes(parsed.raw_serial()),
+            issuer: common_name(parsed.issuer()),
+            addresses: names.iter().flat_map(|names| &names.value.general_names).filter_map(address).collect(),
+            common_name: common_name(parsed.subject()),
             not_before: time(parsed.validity().not_before),
             not_after: time(parsed.validity().not_after),
             key_hash: format!("sha256:{}", hex::encode(Sha256::digest(parsed.public_key().raw))),
         })
+    }
+
+    /// Within thirty days of its end, or for a short-lived one, in the last third of its life.
+    pub fn is_expiring(&self) -> bool {
+        let notice = (self.not_after.duration_since(self.not_before) / 3).min(SignedDuration::from_hours(30 * 24));
+        self.not_after.duration_since(Timestamp::now()) < notice
     }
 }
 

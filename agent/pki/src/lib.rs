@@ -4,10 +4,36 @@
 
 mod authority;
 mod certificate;
+mod client;
+mod files;
 mod identity;
-mod tls;
+mod key;
+mod ledger;
+mod revoked;
+mod rotation;
+mod server;
+mod token;
+
+use std::sync::Arc;
 
 pub use authority::{Authority, USER_DAYS};
 pub use certificate::{CertificateFacts, Principal, Role, read_certificates};
+pub use client::{Expected, client_config, explain_tls_error};
 pub use identity::Identity;
-pub use tls::{client_config, explain_tls_error, install_crypto_provider, server_config};
+pub use key::NodeKey;
+pub use ledger::{Issued, Ledger};
+pub use revoked::Revoked;
+pub use rotation::Rotation;
+use rustls::crypto::CryptoProvider;
+pub use rustls::pki_types::CertificateDer;
+pub use server::{Gatekeeper, Offered};
+
+#[allow(deprecated, reason = "ring has no post-quantum key exchange, but builds with a C compiler alone")]
+fn provider() -> Arc<CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
+}
+
+/// For libraries that build their own TLS configuration. Harmless when repeated.
+pub fn install_crypto_provider() {
+    let _already_installed = CryptoProvider::clone(&provider()).install_default();
+}

@@ -28,6 +28,18 @@ fn script() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("lab/lab")
 }
 
+/// A file of the repository.
+pub fn source(path: &str) -> String {
+    format!("{}/../{path}", env!("CARGO_MANIFEST_DIR"))
+}
+
+/// An example, or one of the Python tools that `tests/run` installs beside the binary.
+pub fn built(path: &str) -> String {
+    let path = binary().with_file_name(path);
+    assert!(path.exists(), "{} is missing; `tests/run` makes it", path.display());
+    path.display().to_string()
+}
+
 /// Cargo does not build another package's binary for a test, and a stale one would prove nothing.
 fn binary() -> &'static Path {
     static BUILT: OnceLock<PathBuf> = OnceLock::new();
@@ -42,8 +54,13 @@ fn binary() -> &'static Path {
         {
             build.env_remove(name);
         }
-        Ran::of(build.args(["build", "--workspace"]).current_dir(env!("CARGO_MANIFEST_DIR")).env_remove("OUT_DIR"))
-            .ok();
+        Ran::of(
+            build
+                .args(["build", "--workspace", "--bins", "--examples"])
+                .current_dir(env!("CARGO_MANIFEST_DIR"))
+                .env_remove("OUT_DIR"),
+        )
+        .ok();
         let test = std::env::current_exe().expect("the test's own path");
         test.ancestors().nth(2).expect("a test is in target/PROFILE/deps").join("nodeagent")
     })
@@ -158,6 +175,17 @@ impl Lab {
     /// A shell script inside a node.
     pub fn on(&self, node: &str, script: &str) -> Ran {
         Ran::of(self.cluster().command().args(["on", node, "bash", "-eo", "pipefail", "-c", script]))
+    }
+
+    /// Applies the shipped RBAC, and writes a kubeconfig whose user is in these of its groups and no other.
+    pub fn restricted_kubeconfig(&self, groups: &[&str]) -> String {
+        let (name, rbac) = (groups.join("-"), source("packaging/rbac.yaml"));
+        let groups: String = groups.iter().map(|group| format!(" --org nodeagent:{group}")).collect();
+        self.run(&format!(
+            "kubectl apply -f {rbac}; lab on cp kubeadm kubeconfig user --client-name {name}{groups} >{name}.conf"
+        ))
+        .ok();
+        format!("{name}.conf")
     }
 
     pub fn get(&self, what: &str) -> Value {

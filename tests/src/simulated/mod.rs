@@ -12,8 +12,8 @@ use std::sync::Arc;
 pub use cluster::SimulatedCluster;
 pub use machine::SimulatedMachine;
 use nodeagent_client::Address;
-use nodeagent_daemon::{Agent, listen_with_tls};
-use nodeagent_pki::Authority;
+use nodeagent_daemon::{Agent, Limits, listen_with_tls};
+use nodeagent_pki::{Authority, Identity};
 use tokio::net::TcpListener;
 
 /// A real agent on a simulated machine, listening on loopback until it is dropped.
@@ -25,7 +25,12 @@ pub struct RunningAgent {
 impl RunningAgent {
     pub async fn start(machine: &Arc<SimulatedMachine>, authority: &Authority) -> Self {
         let identity = authority.issue_node(&machine.name, &[]).expect("issuing a node's certificate");
-        let agent = Agent::start(machine.host(), Some(identity));
+        Self::start_as(machine, &identity, Limits::default()).await
+    }
+
+    pub async fn start_as(machine: &Arc<SimulatedMachine>, identity: &Identity, limits: Limits) -> Self {
+        identity.save(&machine.paths.agent_identity()).expect("saving a node's identity");
+        let agent = Agent::start(machine.host(), limits);
         let listener = TcpListener::bind("127.0.0.1:0").await.expect("listening on loopback");
         let address = listener.local_addr().expect("a bound port").to_string().parse().expect("an address");
         tokio::spawn(listen_with_tls(agent.clone(), listener));

@@ -11,7 +11,7 @@ use crate::{
     failure::{Failure, Outcome},
     render::{self, table},
     targets::{Target, only},
-    ui::{self, Ui},
+    ui::Ui,
 };
 
 pub const AT_ONCE: usize = 64;
@@ -32,18 +32,13 @@ pub async fn ask_all<T: serde::Serialize>(
                 ui.set_for(name, key, &answer);
                 answers.push((&**name, answer));
             }
-            Err(problem) => {
-                ui.set_for(name, "error", &problem);
-                failures.push((name, problem));
-            }
+            Err(problem) => failures.push((name.clone(), problem)),
         }
     }
     if !answers.is_empty() {
         ui.print(&show(&answers));
     }
-    let Some((name, last)) = failures.pop() else { return Ok(()) };
-    failures.iter().for_each(|(name, problem)| ui::report(Some(name), problem));
-    Err(Failure::failed(last).on(name))
+    ui.fail_for(failures, Failure::failed)
 }
 
 /// With no daemon on this machine, the command looks for itself.

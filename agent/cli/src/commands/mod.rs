@@ -1,13 +1,17 @@
 //! One function for each command.
 
+mod adopt;
+mod audit;
 mod bundle;
 mod change;
 mod cluster;
 mod doctor;
 mod etcd;
+mod identity;
 mod look;
 mod operations;
 mod setup;
+mod trust;
 mod upgrade;
 
 use nodeagent_proto::{Intent, ServiceAction};
@@ -23,11 +27,16 @@ pub async fn run(command: Command, global: &Global, ui: &Ui) -> Outcome {
     let service =
         async |action, ServiceArgs { unit, changing }| change(Intent::Service { action, unit }, changing).await;
     match command {
-        Command::Init => setup::init(ui).map_err(Failure::failed),
-        Command::Identity(command) => setup::issue(command, ui).map_err(Failure::refused),
-        Command::Install { identity, consent, .. } => setup::install(identity.as_deref(), consent, ui).await,
+        Command::Init => identity::init(ui).map_err(Failure::failed),
+        Command::Adopt(args) => adopt::adopt(&args, global, ui).await,
+        Command::Identity(command) => identity::run(command, global, ui).await,
+        Command::Install(args) => setup::install(&args, ui).await,
+        Command::Uninstall(args) if args.changing.targets.local => setup::uninstall(&args, ui).await,
+        Command::Uninstall(args) => adopt::uninstall(&args, global, ui).await,
+        Command::Audit { targets, limit } => audit::run(&targets, limit, global, ui).await,
         Command::Serve => nodeagent_daemon::serve().await.map_err(Failure::failed),
         Command::Completions { shell } => setup::completions(shell, ui),
+        Command::Openapi => setup::openapi(ui),
         Command::Status(targets) => look::status(&targets, global, ui).await,
         Command::Doctor(args) => doctor::run(&args, global, ui).await,
         Command::Logs { unit, follow, lines, targets } => look::logs(unit, lines, follow, &targets, global, ui).await,

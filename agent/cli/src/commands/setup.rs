@@ -1,95 +1,92 @@
-//! Identities and installation.
+//! Putting the agent on this machine, and taking it off.
 
-use std::path::Path;
+use std::{io::Read, path::Path};
 
 use clap::CommandFactory;
-use nodeagent_daemon::Installation;
-use nodeagent_pki::{Authority, Identity, Principal, Role, USER_DAYS};
-use nodeagent_proto::{Problem, Result};
+use nodeagent_daemon::{Installation, Removal};
+use nodeagent_pki::{Identity, Role};
+use nodeagent_proto::{Context, Grant, Offer, Problem, Result, without_bom};
 use serde_json::json;
 
 use crate::{
-    args::{Cli, Consent, Destination, IdentityCommand},
+    args::{Cli, Install, Uninstall},
     failure::{Failure, Outcome},
-    targets::home,
     ui::Ui,
 };
 
-fn announce(verb: &str, identity: &Identity, dir: &Path, ui: &Ui) {
-    let Principal { fleet, role, name } = &identity.principal;
-    ui.set("identity", json!({"fleet": fleet, "role": role.to_string(), "name": name, "expires": identity.expires, "directory": dir.display().to_string()}));
-    ui.print(&format!(
-        "{verb} {}: {name}, {role} in fleet {fleet}, until {}.",
-        dir.display(),
-        identity.expires.strftime("%Y-%m-%d")
-    ));
-}
-
-pub fn init(ui: &Ui) -> Result<()> {
-    let home = home();
-    if Identity::exists(&home) {
-        announce("There is already an identity in", &Identity::load(&home)?, &home, ui);
-        return Ok(());
-    }
-    if home.join("ca.key").exists() {
-        let detail = format!("{} holds a CA's key, which a new fleet would overwrite", home.display());
-        return Err(Problem::blocked(detail, "put its tls.crt and tls.key back, or move the directory aside"));
-    }
-    let authority = Authority::generate()?;
-    let admin = authority.issue_user("admin", Role::Admin, USER_DAYS)?;
-    authority.save_key(&home).and_then(|()| admin.save(&home))?;
-    announce("Made a fleet CA and an identity in", &admin, &home, ui);
-    ui.print("ca.key is needed only to issue certificates, so it can be kept offline.");
-    ui.print("Next, for each node: nodeagent identity issue-node NAME --address IP --out DIR");
-    Ok(())
-}
-
-pub fn issue(command: IdentityCommand, ui: &Ui) -> Result<()> {
-    let authority = Authority::load(&home())?;
-    let (identity, Destination { out, force }) = match command {
-        IdentityCommand::IssueNode { name, address, destination } => {
-            (authority.issue_node(&name, &address)?, destination)
-        }
-        IdentityCommand::IssueUser { name, role, days, destination } => {
-            (authority.issue_user(&name, role, days)?, destination)
-        }
+fn read_token(file: &Path) -> Result<Identity> {
+    let mut bytes = Vec::new();
+    let read = match file.to_str() {
+        Some("-") => std::io::stdin().read_to_end(&mut bytes),
+        _ => std::fs::File::open(file).and_then(|mut file| file.read_to_end(&mut bytes)),
     };
-    if Identity::exists(&out) && !force {
-        return Err(Problem::blocked(
-            format!("{} already holds an identity", out.display()),
-            "choose another directory, or add --force",
-        ));
-    }
-    identity.save(&out)?;
-    announce("Wrote", &identity, &out, ui);
-    ui.print(match identity.principal.role {
-        Role::Node => {
-            "Next, copy it and this program to the node, and there run: sudo ./nodeagent install --identity DIR"
-        }
-        _ => "Its holder points NODEAGENT_HOME at that directory.",
-    });
-    Ok(())
+    let remedy = "give --token-file the name of a file that holds the token, or - for standard input";
+    read.context(format!("reading {}", file.display())).map_err(|problem| Problem::invalid(problem, remedy))?;
+    Identity::from_token(&without_bom(&bytes))
+}
+
+fn ask_adopter(offer: &Offer) -> Result<Grant> {
+    println!("{}", json!(offer));
+    let mut line = String::new();
+    std::io::stdin().read_line(&mut line).context("reading the grant")?;
+    serde_json::from_str(&line).context("reading the grant")
+}
+
+fn prepare(args: &Install) -> Result<Installation> {
+    let identity = args.identity.as_deref().map(Identity::load).or(args.token_file.as_deref().map(read_token));
+    let installation = Installation::prepare(identity.transpose()?)?;
+    if args.exchange { installation.exchange(ask_adopter) } else { Ok(installation) }
 }
 
 /// Does not ask: it is run on the machine itself, often by a script, and disturbs nothing that serves.
-pub async fn install(identity: Option<&Path>, consent: Consent, ui: &Ui) -> Outcome {
-    let installation = Installation::prepare(identity).map_err(Failure::refused)?;
-    let steps = installation.steps();
-    ui.preview(
-        &(1..)
-            .zip(&steps)
-            .fold("Plan: install the agent".to_owned(), |text, (number, step)| format!("{text}\n{number:>4}. {step}")),
-    );
-    ui.set("steps", steps);
-    if consent.dry_run {
+pub async fn install(args: &Install, ui: &Ui) -> Outcome {
+    let installation = prepare(args).map_err(Failure::refused)?;
+    ui.preview_steps("install the agent", &installation.steps());
+    if args.consent.dry_run {
         return Ok(());
     }
     installation.run().await.map_err(Failure::failed)?;
-    ui.set("name", &installation.name);
-    ui.print(&match &installation.name {
-        Some(name) => format!("The agent is running as {name}."),
-        None => "The agent is running, for local callers only until it is installed with --identity.".into(),
+    let own = installation.identity().map(|own| (&own.principal.name, own.principal.role, own.expires));
+    ui.set("name", own.map(|(name, ..)| name));
+    ui.print(&match own {
+        Some((name, Role::Enrolling, expires)) => format!(
+            "The agent is waiting to be enrolled. Before {expires:.0}, where the token was made, run: nodeagent adopt --agent {name}=ADDRESS"
+        ),
+        Some((name, ..)) => format!("The agent is running as {name}."),
+        None => "The agent is running, for local callers only until it has an identity.".into(),
     });
+    Ok(())
+}
+
+pub fn what_is_kept(purge: bool) -> &'static str {
+    if purge {
+        "Kubernetes is not touched. The audit log, restore point, backups and etcd snapshots are lost for good."
+    } else {
+        "Kubernetes is not touched. /var/lib/nodeagent and config.toml stay, unless you add --purge."
+    }
+}
+
+pub async fn uninstall(args: &Uninstall, ui: &Ui) -> Outcome {
+    let removal = Removal::prepare(args.purge).map_err(Failure::refused)?;
+    let steps = removal.steps();
+    if steps.is_empty() {
+        ui.set("steps", steps);
+        ui.print("The agent is not installed.");
+        return Ok(());
+    }
+    ui.preview_steps("remove the agent", &steps);
+    ui.preview(what_is_kept(args.purge));
+    if ui.agree(args.changing.consent)? {
+        removal.run().await.map_err(Failure::failed)?;
+        ui.print("The agent is removed.");
+    }
+    Ok(())
+}
+
+pub fn openapi(ui: &Ui) -> Outcome {
+    let text = nodeagent_daemon::openapi();
+    ui.print(&text);
+    ui.set("openapi", text.parse::<serde_json::Value>().context("reading the document").map_err(Failure::failed)?);
     Ok(())
 }
 

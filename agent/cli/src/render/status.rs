@@ -95,10 +95,12 @@ pub fn screen(name: &str, status: &Status) -> String {
     let services =
         || or_else(status.services.iter().map(|found| format!("{} {}", found.unit, service(found))).collect(), "none");
     let (own, kubernetes): (Vec<_>, Vec<_>) =
-        status.certificates.iter().partition(|certificate| certificate.name == "nodeagent");
+        status.certificates.iter().partition(|certificate| certificate.name.starts_with("nodeagent"));
     let mut certificates: Vec<_> =
         kubernetes.iter().take(2).chain(&own).map(|certificate| expiry(certificate)).collect();
     certificates.extend((kubernetes.len() > 2).then(|| format!("{} more expire later", kubernetes.len() - 2)));
+    let stale = status.unavailable.iter().filter(|missing| missing.part == "identity");
+    certificates.extend(stale.map(|missing| format!("NOT IN USE: {}", missing.reason)));
     let (memory, disk) = (bytes(system.memory_available_bytes), bytes(system.disk_available_bytes));
     let rows = [
         ("Node", name.to_owned()),

@@ -17,7 +17,7 @@ use nodeagent_proto::{
 };
 use serde::Deserialize;
 
-use super::{Access, Caller, Reply};
+use super::{Access, Call, Reply};
 use crate::Agent;
 
 pub async fn status(State(agent): State<Arc<Agent>>) -> Json<Status> {
@@ -26,17 +26,17 @@ pub async fn status(State(agent): State<Arc<Agent>>) -> Json<Status> {
 
 pub async fn doctor(
     State(agent): State<Arc<Agent>>,
-    Extension(caller): Extension<Caller>,
+    Extension(call): Extension<Arc<Call>>,
     Json(mut request): Json<DoctorRequest>,
 ) -> Reply<Json<Diagnosis>> {
     if let Some(join) = &mut request.join {
         // The node calls whatever endpoint is named, as it would for the join itself.
-        caller.require(Access::Admin)?;
+        call.caller.require(Access::Admin)?;
         join.discovery.check()?;
         join.node_name.as_deref().map_or(Ok(()), check_node_name)?;
         join.cri_socket = join.cri_socket.as_deref().map(crate::plans::socket_url).transpose()?;
     }
-    let mut diagnosis = crate::diagnose(&agent.host, &request, agent.name()).await;
+    let mut diagnosis = crate::diagnose(&agent.host, &request, agent.name().as_deref()).await;
     if agent.is_running() {
         let reason = "one is running, and findings may be its doing".into();
         diagnosis.unchecked.push(Unavailable { part: "the operation".into(), reason });
@@ -94,8 +94,14 @@ pub async fn verify_snapshot(State(agent): State<Arc<Agent>>, Path(name): Path<S
     Ok(Json(files::blocking(move || etcd::verify(&path)).await?))
 }
 
-pub async fn download_snapshot(State(agent): State<Arc<Agent>>, Path(name): Path<String>) -> Reply<impl IntoResponse> {
+/// It changes nothing, but hands over every Secret of the cluster, so the audit keeps it among the changes.
+pub async fn download_snapshot(
+    State(agent): State<Arc<Agent>>,
+    Extension(call): Extension<Arc<Call>>,
+    Path(name): Path<String>,
+) -> Reply<impl IntoResponse> {
     let file = tokio::fs::File::open(stored_snapshot(&agent, &name)?).await.context("opening the snapshot")?;
+    call.record_change(&agent.audit, None, "accepted")?;
     Ok((
         [(CONTENT_TYPE, "application/octet-stream")],
         Body::from_stream(tokio_util::io::ReaderStream::with_capacity(file, 1 << 16)),

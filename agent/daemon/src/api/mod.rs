@@ -1,62 +1,167 @@
 //! The one router behind both listeners.
 
 mod access;
+mod call;
+mod identity;
+mod limits;
 mod machine;
+mod openapi;
 mod operations;
+mod oversight;
 mod problems;
+mod route;
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 pub use access::{Access, Caller};
-use axum::{
-    Extension, Router,
-    extract::{DefaultBodyLimit, Request},
-    middleware::{Next, from_fn},
-    routing::{MethodRouter, get, post, put},
-};
+use axum::{Router, extract::DefaultBodyLimit, middleware::from_fn_with_state};
+pub use call::Call;
+pub use limits::{Gates, Pool};
+use nodeagent_proto as proto;
+pub use openapi::openapi;
 use problems::Reply;
+use route::Route;
+use tower::ServiceBuilder;
 
 use crate::Agent;
 
-pub struct Route {
-    pub method: &'static str,
-    pub path: &'static str,
-    pub access: Access,
-    handler: MethodRouter<Arc<Agent>>,
-}
-
 /// A route cannot exist without its role. Plans and operations also need the role of their intent.
 pub fn routes() -> Vec<Route> {
+    [machine_routes(), operation_routes(), agent_routes()].into_iter().flatten().collect()
+}
+
+fn machine_routes() -> Vec<Route> {
     use Access::{Admin, Operator, Status, Viewer};
-    let route = |method, path, access, handler| Route { method, path, access, handler };
     vec![
-        route("GET", "/v1/status", Status, get(machine::status)),
-        route("POST", "/v1/doctor", Viewer, post(machine::doctor)),
-        route("GET", "/v1/bundle", Operator, get(machine::bundle)),
-        route("GET", "/v1/containers", Viewer, get(machine::running_containers)),
-        route("GET", "/v1/logs/{unit}", Operator, get(machine::logs)),
-        route("POST", "/v1/probes", Operator, post(machine::probe)),
-        route("GET", "/v1/snapshots/{name}", Operator, get(machine::verify_snapshot)),
-        route("GET", "/v1/snapshots/{name}/file", Admin, get(machine::download_snapshot)),
-        route("POST", "/v1/plans", Operator, post(operations::plan)),
-        route("PUT", "/v1/claim", Operator, put(operations::claim)),
-        route("POST", "/v1/operations", Operator, post(operations::submit)),
-        route("GET", "/v1/operations", Viewer, get(operations::list)),
-        route("GET", "/v1/operations/{id}", Viewer, get(operations::show)),
-        route("GET", "/v1/operations/{id}/events", Viewer, get(operations::events)),
-        route("POST", "/v1/operations/{id}/resume", Operator, post(operations::resume)),
-        route("POST", "/v1/operations/{id}/cancel", Operator, post(operations::cancel)),
+        Route::new("GET /v1/status", Status, machine::status)
+            .named("get_status", "The machine's status")
+            .gives::<proto::Status>(),
+        Route::new("POST /v1/doctor", Viewer, machine::doctor)
+            .named("diagnose", "What is wrong with the machine; checking a join takes the admin role")
+            .takes::<proto::DoctorRequest>()
+            .gives::<proto::Diagnosis>()
+            .heavy(),
+        Route::new("GET /v1/bundle", Operator, machine::bundle)
+            .named("get_bundle", "Logs and settings by file name, without secrets")
+            .gives::<BTreeMap<String, String>>()
+            .heavy(),
+        Route::new("GET /v1/containers", Viewer, machine::running_containers)
+            .named("list_containers", "The ids of running containers")
+            .gives::<Vec<String>>()
+            .heavy(),
+        Route::new("GET /v1/logs/{unit}", Operator, machine::logs)
+            .named("get_logs", "A unit's log, with tokens masked")
+            .with::<proto::Unit>("path", "unit")
+            .with::<u32>("query", "lines")
+            .with::<bool>("query", "follow")
+            .streams(),
+        Route::new("POST /v1/probes", Operator, machine::probe)
+            .named("probe", "Whether an address answers an ICMP echo from the node")
+            .takes::<proto::Probe>()
+            .gives::<proto::ProbeResult>()
+            .streams(),
+        Route::new("GET /v1/snapshots/{name}", Operator, machine::verify_snapshot)
+            .named("verify_snapshot", "A kept etcd snapshot, verified")
+            .with::<String>("path", "name")
+            .gives::<proto::Snapshot>()
+            .heavy(),
+        Route::new("GET /v1/snapshots/{name}/file", Admin, machine::download_snapshot)
+            .named("download_snapshot", "A kept etcd snapshot's bytes")
+            .with::<String>("path", "name")
+            .answers::<openapi::Bytes>(200, "application/octet-stream")
+            .streams(),
     ]
 }
 
-/// Expects each request to carry a [`Caller`] extension, which the listener sets.
+fn operation_routes() -> Vec<Route> {
+    use Access::{Operator, Viewer};
+    vec![
+        Route::new("POST /v1/plans", Operator, operations::plan)
+            .named("plan", "What a request would do; needs its intent's role, and changes nothing")
+            .takes::<proto::OperationRequest>()
+            .gives::<proto::Plan>()
+            .heavy(),
+        Route::new("PUT /v1/claim", Operator, operations::claim)
+            .named("claim", "Refuse requests with an older epoch of this rollout from now on")
+            .takes::<proto::Claim>()
+            .gives::<proto::Claim>()
+            .changes(),
+        Route::new("POST /v1/operations", Operator, operations::submit)
+            .named("submit_operation", "Start an operation; needs its intent's role")
+            .with::<String>("header", "Idempotency-Key")
+            .takes::<proto::OperationRequest>()
+            .answers::<proto::Operation>(202, "application/json")
+            .changes(),
+        Route::new("GET /v1/operations", Viewer, operations::list)
+            .named("list_operations", "Operations, newest first, or the one with this idempotency key")
+            .with::<u32>("query", "limit")
+            .with::<String>("query", "key")
+            .gives::<Vec<proto::Operation>>(),
+        Route::new("GET /v1/operations/{id}", Viewer, operations::show)
+            .named("get_operation", "One operation")
+            .with::<String>("path", "id")
+            .gives::<proto::Operation>(),
+        Route::new("GET /v1/operations/{id}/events", Viewer, operations::events)
+            .named("stream_events", "Server-sent events, each an Event, until the operation ends or parks")
+            .with::<String>("path", "id")
+            .with::<u32>("header", "Last-Event-ID")
+            .answers::<String>(200, "text/event-stream")
+            .streams(),
+        Route::new("POST /v1/operations/{id}/resume", Operator, operations::resume)
+            .named("resume_operation", "Carry on with a parked operation; needs its intent's role")
+            .with::<String>("path", "id")
+            .gives::<proto::Operation>()
+            .changes(),
+        Route::new("POST /v1/operations/{id}/cancel", Operator, operations::cancel)
+            .named("cancel_operation", "Stop an operation after its current step; needs its intent's role")
+            .with::<String>("path", "id")
+            .gives::<proto::Operation>()
+            .changes(),
+    ]
+}
+
+fn agent_routes() -> Vec<Route> {
+    use Access::{Admin, Viewer};
+    vec![
+        Route::new("GET /v1/identity", Viewer, identity::show)
+            .named("get_identity", "The agent's certificate, roots and revocations")
+            .gives::<proto::PublicIdentity>(),
+        Route::new("POST /v1/identity/key", Admin, identity::request_key)
+            .named("request_key", "A signing request for a new key, the same until it is granted a certificate")
+            .gives::<proto::KeyRequest>()
+            .changes(),
+        Route::new("PUT /v1/identity", Admin, identity::grant)
+            .named("grant_identity", "Replace the agent's roots, and perhaps its certificate")
+            .takes::<proto::Grant>()
+            .gives::<proto::PublicIdentity>()
+            .changes(),
+        Route::new("POST /v1/revocations", Admin, identity::revoke)
+            .named("revoke", "Refuse these certificates from now on, on open connections too")
+            .takes::<proto::Revocations>()
+            .gives::<proto::Revocations>()
+            .changes(),
+        Route::new("GET /v1/audit", Admin, oversight::audit)
+            .named("get_audit", "The newest changes and denials, and the verdict on the whole log")
+            .with::<u32>("query", "limit")
+            .gives::<proto::Audit>()
+            .heavy(),
+        Route::new("GET /v1/openapi.json", Viewer, oversight::describe)
+            .named("get_openapi", "This document")
+            .gives::<BTreeMap<String, serde_json::Value>>(),
+        Route::new("GET /metrics", Viewer, oversight::metrics).named("get_metrics", "Prometheus metrics"),
+        Route::new("GET /healthz", Viewer, oversight::alive).named("get_health", "Whether the agent answers"),
+        Route::new("GET /readyz", Viewer, oversight::ready)
+            .named("get_readiness", "Whether its journal and audit log can be used; 503 if not"),
+    ]
+}
+
+/// Expects each request to carry an `Arc<Caller>` extension, which the listener sets.
 pub fn router(agent: Arc<Agent>) -> Router {
-    let guarded = routes().into_iter().fold(Router::new(), |router, Route { path, access, handler, .. }| {
-        let guard = move |Extension(caller): Extension<Caller>, request: Request, next: Next| async move {
-            caller.require(access)?;
-            Reply::Ok(next.run(request).await)
-        };
-        router.route(path, handler.route_layer(from_fn(guard)))
-    });
-    guarded.layer(DefaultBodyLimit::max(64 << 10)).layer(from_fn(problems::standardise)).with_state(agent)
+    let guarded =
+        routes().into_iter().fold(Router::new(), |router, route| router.route(route.path, route.guarded(&agent)));
+    let around = ServiceBuilder::new()
+        .layer(from_fn_with_state(agent.clone(), call::attend))
+        .layer(from_fn_with_state(agent.clone(), limits::pace))
+        .layer(DefaultBodyLimit::disable());
+    guarded.layer(around).with_state(agent)
 }

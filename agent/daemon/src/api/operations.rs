@@ -15,7 +15,7 @@ use futures::{StreamExt, stream};
 use nodeagent_proto::{Change, Claim, Operation, OperationRequest, Plan, Problem, Result};
 use serde::Deserialize;
 
-use super::{Access, Caller, Reply};
+use super::{Access, Call, Reply};
 use crate::Agent;
 
 fn header<'a>(headers: &'a HeaderMap, name: &str) -> Result<Option<&'a str>> {
@@ -27,32 +27,41 @@ fn header<'a>(headers: &'a HeaderMap, name: &str) -> Result<Option<&'a str>> {
 
 pub async fn plan(
     State(agent): State<Arc<Agent>>,
-    Extension(caller): Extension<Caller>,
+    Extension(call): Extension<Arc<Call>>,
     Json(request): Json<OperationRequest>,
 ) -> Reply<Json<Plan>> {
-    caller.require(Access::needed_for(&request.intent))?;
+    call.is_about(&request.intent);
+    call.caller.require(Access::needed_for(&request.intent))?;
     Ok(Json(agent.plan(&request).await?))
 }
 
-pub async fn claim(State(agent): State<Arc<Agent>>, Json(claim): Json<Claim>) -> Reply<Json<Claim>> {
-    agent.store()?.claim(&claim)?;
+pub async fn claim(
+    State(agent): State<Arc<Agent>>,
+    Extension(call): Extension<Arc<Call>>,
+    Json(claim): Json<Claim>,
+) -> Reply<Json<Claim>> {
+    call.is_about(&claim);
+    let store = agent.store()?;
+    call.record_change(&agent.audit, None, "accepted")?;
+    store.claim(&claim)?;
     Ok(Json(claim))
 }
 
 pub async fn submit(
     State(agent): State<Arc<Agent>>,
-    Extension(caller): Extension<Caller>,
+    Extension(call): Extension<Arc<Call>>,
     headers: HeaderMap,
     Json(request): Json<OperationRequest>,
 ) -> Reply<impl IntoResponse> {
-    caller.require(Access::needed_for(&request.intent))?;
-    let operation = agent.submit(request, header(&headers, "Idempotency-Key")?, &caller.name).await?;
+    call.is_about(&request.intent);
+    call.caller.require(Access::needed_for(&request.intent))?;
+    let operation = agent.submit(request, header(&headers, "Idempotency-Key")?, &call).await?;
     Ok((StatusCode::ACCEPTED, [(LOCATION, format!("/v1/operations/{}", operation.id))], Json(operation)))
 }
 
 #[derive(Deserialize)]
 pub struct ListOptions {
-    limit: Option<usize>,
+    limit: Option<u32>,
     /// Only the operation that was submitted with this idempotency key.
     key: Option<String>,
 }
@@ -61,15 +70,9 @@ pub async fn list(State(agent): State<Arc<Agent>>, Query(options): Query<ListOpt
     let store = agent.store()?;
     let entries = match options.key {
         Some(key) => store.entry_with_key(&key)?.into_iter().collect(),
-        None => store.entries()?,
+        None => store.latest(options.limit.unwrap_or(20))?,
     };
-    Ok(Json(
-        entries
-            .into_iter()
-            .take(options.limit.unwrap_or(20))
-            .map(|entry| agent.describe(entry))
-            .collect::<Result<_>>()?,
-    ))
+    Ok(Json(entries.into_iter().map(|entry| agent.describe(entry)).collect::<Result<_>>()?))
 }
 
 pub async fn show(State(agent): State<Arc<Agent>>, Path(id): Path<String>) -> Reply<Json<Operation>> {
@@ -110,23 +113,23 @@ pub async fn events(
         .keep_alive(KeepAlive::new().interval(Duration::from_secs(2))))
 }
 
-async fn decide(agent: &Arc<Agent>, caller: &Caller, id: &str, decision: Change) -> Reply<Json<Operation>> {
-    caller.require(Access::needed_for(&agent.operation(id)?.intent))?;
-    Ok(Json(agent.decide(id, decision).await?))
+async fn decide(agent: &Arc<Agent>, call: &Call, id: &str, decision: Change) -> Reply<Json<Operation>> {
+    call.caller.require(Access::needed_for(&agent.operation(id)?.intent))?;
+    Ok(Json(agent.decide(id, decision, call).await?))
 }
 
 pub async fn resume(
     State(agent): State<Arc<Agent>>,
-    Extension(caller): Extension<Caller>,
+    Extension(call): Extension<Arc<Call>>,
     Path(id): Path<String>,
 ) -> Reply<Json<Operation>> {
-    decide(&agent, &caller, &id, Change::Resumed { by: caller.name.clone() }).await
+    decide(&agent, &call, &id, Change::Resumed { by: call.caller.name.clone() }).await
 }
 
 pub async fn cancel(
     State(agent): State<Arc<Agent>>,
-    Extension(caller): Extension<Caller>,
+    Extension(call): Extension<Arc<Call>>,
     Path(id): Path<String>,
 ) -> Reply<Json<Operation>> {
-    decide(&agent, &caller, &id, Change::CancelRequested { by: caller.name.clone() }).await
+    decide(&agent, &call, &id, Change::CancelRequested { by: call.caller.name.clone() }).await
 }

@@ -4,6 +4,7 @@
 mod bundle;
 mod evidence;
 mod host;
+mod identity;
 mod join;
 mod kubeadm;
 mod kubelet;
@@ -24,9 +25,10 @@ pub use preflight::{Purpose, preflight};
 type Check = fn(&Evidence) -> Vec<Found>;
 
 /// Causes before their symptoms.
-const CHECKS: [Check; 20] = [
+const CHECKS: [Check; 21] = [
     join::clock,
     join::certificate,
+    identity::expiry,
     join::leftovers,
     join::port,
     join::admission,

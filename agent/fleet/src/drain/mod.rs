@@ -68,7 +68,10 @@ pub async fn drain(
             cordon::cordon_as(cluster, node, &owner).await?;
         }
         for node in nodes {
-            let removed = evict::empty(cluster, node, options, &notes).await.map_err(|problem| problem.during(node))?;
+            let emptied = evict::empty(cluster, node, options, &notes).await;
+            let reason = if emptied.is_ok() { "Drained" } else { "DrainFailed" };
+            cluster.announce(node, reason, "drain with nodeagent", emptied.as_ref().err()).await;
+            let removed = emptied.map_err(|problem| problem.during(node))?;
             cordon::hand_over(cluster, node, &owner).await?;
             on_drained(node, removed);
         }

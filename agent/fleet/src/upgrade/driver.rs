@@ -136,11 +136,16 @@ impl Session {
     /// Runs the job to its end. After an error it is unfinished, and the same command carries on with it.
     pub async fn run(&self) -> Result<Report> {
         let Driver { cluster, node, record, .. } = &self.driver;
-        let Record { plan, before, .. } = record.get().await;
+        let Record { plan, before, goal, events, .. } = record.get().await;
+        let kind = if goal.is_some() { "Upgrade" } else { "Rollback" };
+        let text = format!("{}, by {}", plan.title, self.driver.agents.identity.principal.name);
+        let beginning = if events.is_empty() { "Started" } else { "Resumed" };
+        cluster.announce(node, &format!("{kind}{beginning}"), &text, None).await;
         let progress = tokio::select! {
             progress = nodeagent_engine::run(&plan, self.journal(), &self.driver) => progress?,
             lost = self.lease.fence.lost() => return Err(lost),
         };
+        cluster.announce(node, &format!("{kind}{:?}", progress.state), &text, progress.problem.as_ref()).await;
         let after = cluster.get::<Node>(&cluster.all(), node).await?.as_ref().map(Summary::of);
         if record.get().await.is_spent() {
             record.delete().await?;

@@ -14,7 +14,7 @@ use crate::{
 
 const PREFIX: &str = "nodeagent-job-";
 /// In memory, so that a full disk does not hide why a job failed.
-const LOGS: &str = "/run/nodeagent-jobs";
+pub const JOB_LOGS: &str = "/run/nodeagent-jobs";
 
 fn exec_property(command: &Command) -> Result<Variant<'static>> {
     let program = command.locate()?.to_string_lossy().into_owned();
@@ -26,8 +26,8 @@ fn exec_property(command: &Command) -> Result<Variant<'static>> {
 /// Runs `command` to its end. On success it creates `receipt`, even if the agent has died meanwhile.
 pub async fn run_job(command: &Command, receipt: Option<&Path>) -> Result<()> {
     let unit = format!("{PREFIX}{}-{:08x}.service", command.name(), rand::random::<u32>());
-    let log = Path::new(LOGS).join(command.name());
-    files::make_dir(Path::new(LOGS), 0o700)?;
+    let log = Path::new(JOB_LOGS).join(command.name());
+    files::make_dir(Path::new(JOB_LOGS), 0o700)?;
     files::remove(&log)?;
     let mut properties = vec![
         ("Type", "oneshot".into()),

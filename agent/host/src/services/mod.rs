@@ -7,9 +7,10 @@ use std::collections::BTreeMap;
 
 use async_trait::async_trait;
 use futures::stream::BoxStream;
+pub use jobs::JOB_LOGS;
 pub(crate) use jobs::run_job;
 use nodeagent_proto::{Result, Service, ServiceAction, Unit};
-pub use systemd::{Systemd, start_agent};
+pub use systemd::{Systemd, forget_agent, start_agent, stop_agent};
 
 use crate::Say;
 

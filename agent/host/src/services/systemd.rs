@@ -16,6 +16,8 @@ use zbus::{Connection, OwnedObjectPath, OwnedVariant, Variant, proxy};
 use super::{Argument, Services, jobs, parse_environment, split_words};
 use crate::{Say, command::Command, files};
 
+const AGENT: &str = "nodeagent.service";
+
 type UnitFileChanges = Vec<(String, String, String)>;
 pub(super) type Properties<'a> = [(&'a str, Variant<'a>)];
 type UnitRow = (String, String, String, String, String, String, OwnedObjectPath, u32, String, OwnedObjectPath);
@@ -159,8 +161,20 @@ fn already_subscribed(error: zbus::Error) -> zbus::Result<()> {
 /// Enables and restarts the agent's own unit. Its type is `notify`, so success means that it serves.
 pub async fn start_agent() -> Result<()> {
     let bus = Bus::connect().await?;
-    bus.act("nodeagent.service", ServiceAction::Enable).await?;
-    bus.act("nodeagent.service", ServiceAction::Restart).await
+    bus.act(AGENT, ServiceAction::Enable).await?;
+    bus.act(AGENT, ServiceAction::Restart).await
+}
+
+pub async fn stop_agent() -> Result<()> {
+    Bus::connect().await?.act(AGENT, ServiceAction::Stop).await
+}
+
+/// Disables the agent's unit and removes its file.
+pub async fn forget_agent(unit_file: &Path) -> Result<()> {
+    let bus = Bus::connect().await?;
+    bus.act(AGENT, ServiceAction::Disable).await?;
+    files::remove(unit_file)?;
+    bus.manager.reload().await.context("reloading systemd's units")
 }
 
 pub struct Systemd;

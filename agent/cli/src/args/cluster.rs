@@ -1,0 +1,93 @@
+//! Arguments of the commands that work through the cluster.
+
+use clap::{Args, ValueEnum};
+use nodeagent_proto::VersionRequest;
+
+use super::{ChangingNodes, Preflight, seconds};
+
+#[derive(Args)]
+#[command(next_help_heading = "Drain")]
+pub struct DrainFlags {
+    /// Also remove pods that nothing would recreate
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", default_value_t, hide_default_value = true, hide_possible_values = true, value_name = "BOOL")]
+    pub force: bool,
+    /// Leave DaemonSet pods in place; upgrade and rollback always do
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", default_value_t, hide_default_value = true, hide_possible_values = true, value_name = "BOOL")]
+    pub ignore_daemonsets: bool,
+    /// Also remove pods whose emptyDir data would be lost
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", default_value_t, hide_default_value = true, hide_possible_values = true, value_name = "BOOL")]
+    pub delete_emptydir_data: bool,
+    /// Delete pods instead of evicting them, ignoring disruption budgets
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", default_value_t, hide_default_value = true, hide_possible_values = true, value_name = "BOOL")]
+    pub disable_eviction: bool,
+    /// Wait for a disruption budget that allows nothing, instead of refusing
+    #[arg(long)]
+    pub wait_for_budgets: bool,
+    /// Time for each pod to end; negative uses the pod's own
+    #[arg(long, value_name = "SECONDS", default_value_t = -1, allow_negative_numbers = true)]
+    pub grace_period: i32,
+    /// How long the drain may take; 0 is no limit
+    #[arg(long, visible_alias = "drain-timeout", value_name = "DURATION", default_value = "10m", value_parser = seconds)]
+    pub timeout: u64,
+    /// Only the pods with these labels
+    #[arg(long, value_name = "SELECTOR")]
+    pub pod_selector: Option<String>,
+    /// Stop waiting for a pod that is this long overdue to terminate
+    #[arg(long, value_name = "SECONDS", default_value = "0", value_parser = seconds)]
+    pub skip_wait_for_delete_timeout: u64,
+}
+
+#[derive(Args)]
+pub struct CareFlags {
+    /// How long the node has to prove itself
+    #[arg(long, value_name = "DURATION", default_value = "3m", value_parser = seconds)]
+    pub verify_timeout: u64,
+    /// Do not check the pod network with a probe pod, as where ICMP to pods is blocked
+    #[arg(long)]
+    pub no_probe: bool,
+    #[command(flatten)]
+    pub drain: DrainFlags,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum StrategyFlag {
+    /// kubeadm upgrade node: to the same minor or the next
+    InPlace,
+    /// Reset and join again, keeping the Node: any distance
+    Rejoin,
+    /// In place where that is supported, else rejoin
+    Auto,
+}
+
+#[derive(Args)]
+pub struct Upgrade {
+    #[command(flatten)]
+    pub changing: ChangingNodes,
+    /// 1.32.3, v1.32.3, 1.32 or 1.32.3-1.1
+    #[arg(long, value_name = "VERSION")]
+    pub to: VersionRequest,
+    #[arg(long, default_value = "in-place")]
+    pub strategy: StrategyFlag,
+    /// In a rejoin, delete the Node and create it again from its saved record
+    #[arg(long)]
+    pub recreate_node: bool,
+    /// In a rejoin, remove the network state of Kubernetes and its CNI
+    #[arg(long)]
+    pub clean_network: bool,
+    /// Go on without an etcd snapshot
+    #[arg(long)]
+    pub no_snapshot: bool,
+    /// Leave a failed node as it is, for inspection
+    #[arg(long)]
+    pub no_rollback: bool,
+    /// Take the cluster's kubelet configuration as it is, dropping local settings
+    #[arg(long)]
+    pub cluster_kubelet_config: bool,
+    /// Go through with it even if the node is Ready at that version
+    #[arg(long)]
+    pub again: bool,
+    #[command(flatten)]
+    pub preflight: Preflight,
+    #[command(flatten)]
+    pub care: CareFlags,
+}

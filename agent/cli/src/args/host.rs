@@ -1,0 +1,168 @@
+//! Arguments of the commands that work on a host.
+
+use std::path::PathBuf;
+
+use clap::{Args, Subcommand};
+use nodeagent_proto::{Unit, VersionRequest};
+
+use super::{Changing, Consent, Targets, node_name};
+
+#[derive(Args)]
+pub struct Doctor {
+    /// Apply the safe remedies, after showing their plan, and check again
+    #[arg(long)]
+    pub fix: bool,
+    /// Write a support archive (.tar.gz), with tokens, keys and passwords removed
+    #[arg(long, value_name = "FILE")]
+    pub bundle: Option<PathBuf>,
+    /// Also check this `kubeadm join` line; - reads it from standard input
+    #[arg(long, value_name = "TEXT|-", allow_hyphen_values = true)]
+    pub join: Option<String>,
+    #[command(flatten)]
+    pub changing: Changing,
+}
+
+#[derive(Args)]
+pub struct Preflight {
+    /// Go on despite this finding of doctor's; may be repeated
+    #[arg(long = "ignore-finding", value_name = "ID", value_delimiter = ',')]
+    pub ignored: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct ServiceArgs {
+    /// kubelet or containerd
+    pub unit: Unit,
+    #[command(flatten)]
+    pub changing: Changing,
+}
+
+#[derive(Subcommand)]
+pub enum ServiceCommand {
+    /// Show the unit's state
+    Status {
+        /// kubelet or containerd
+        unit: Unit,
+        #[command(flatten)]
+        targets: Targets,
+    },
+    /// Start it, and wait until it is healthy
+    Start(ServiceArgs),
+    /// Stop it
+    Stop(ServiceArgs),
+    /// Restart it, and wait until it is healthy
+    Restart(ServiceArgs),
+    /// Make it start at boot
+    Enable(ServiceArgs),
+    /// Keep it from starting at boot
+    Disable(ServiceArgs),
+}
+
+#[derive(Subcommand)]
+pub enum PackagesCommand {
+    /// Show installed versions and holds
+    List(Targets),
+    /// Install a version and hold it, switching the repository's minor if need be
+    Pin {
+        /// 1.32.3, v1.32.3, 1.32 or 1.32.3-1.1
+        version: VersionRequest,
+        #[command(flatten)]
+        changing: Changing,
+    },
+    /// Release the holds
+    Unpin(Changing),
+}
+
+#[derive(Args)]
+pub struct Join {
+    /// A `kubeadm join` line, or - to read it from standard input, which keeps the token out of process lists
+    #[arg(long, value_name = "TEXT|-", allow_hyphen_values = true, required_unless_present = "endpoint", conflicts_with_all = ["endpoint", "hashes"])]
+    pub command: Option<String>,
+    /// The apiserver, in place of --command
+    #[arg(long, value_name = "HOST:PORT", requires_all = ["token", "hashes"])]
+    pub endpoint: Option<String>,
+    /// The bootstrap token, with --endpoint
+    #[arg(long, env = "NODEAGENT_JOIN_TOKEN", hide_env_values = true)]
+    pub token: Option<String>,
+    /// The cluster CA's pin, with --endpoint
+    #[arg(long = "discovery-token-ca-cert-hash", visible_alias = "ca-cert-hash", value_name = "sha256:HEX")]
+    pub hashes: Vec<String>,
+    /// [default: the name in the agent's certificate]
+    #[arg(long, value_parser = node_name)]
+    pub node_name: Option<String>,
+    /// [default: the one runtime that listens]
+    #[arg(long)]
+    pub cri_socket: Option<String>,
+    #[command(flatten)]
+    pub preflight: Preflight,
+    #[command(flatten)]
+    pub changing: Changing,
+}
+
+#[derive(Subcommand)]
+pub enum NetworkCommand {
+    /// Remove the chains, links and files that Kubernetes and its CNI own, and nothing else
+    Clean(Changing),
+    /// Put back the rules and files that a cleanup removed
+    Restore {
+        /// [default: the latest]
+        #[arg(long, value_name = "NAME")]
+        backup: Option<String>,
+        #[command(flatten)]
+        changing: Changing,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum EtcdCommand {
+    /// Save a verified snapshot on a control plane
+    Snapshot {
+        /// Also download it, which takes the admin role
+        #[arg(long, value_name = "FILE")]
+        out: Option<PathBuf>,
+        #[command(flatten)]
+        changing: Changing,
+    },
+    /// Check a snapshot file here, or one that a node keeps
+    Verify {
+        file: PathBuf,
+        #[command(flatten)]
+        targets: Targets,
+    },
+}
+
+#[derive(Args)]
+pub struct Which {
+    /// The operation's id [default: the latest]
+    pub id: Option<String>,
+    #[command(flatten)]
+    pub targets: Targets,
+}
+
+#[derive(Args)]
+pub struct Decision {
+    #[command(flatten)]
+    pub which: Which,
+    #[command(flatten)]
+    pub consent: Consent,
+}
+
+#[derive(Subcommand)]
+pub enum OperationsCommand {
+    /// List operations, newest first
+    List {
+        #[command(flatten)]
+        targets: Targets,
+        /// How many, for each node
+        #[arg(long, default_value_t = 20)]
+        limit: usize,
+    },
+    /// Show an operation's plan and how far it got
+    Show(Which),
+    /// Follow an operation to its end, and exit as it did
+    Watch(Which),
+    /// Carry on with a parked operation
+    Resume(Decision),
+    /// End a parked operation as it stands, or stop a running one after its current step and roll it back
+    Cancel(Decision),
+}

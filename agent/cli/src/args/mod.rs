@@ -1,0 +1,247 @@
+//! The command line.
+
+mod cluster;
+mod host;
+mod setup;
+
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+pub use cluster::*;
+pub use host::*;
+use nodeagent_client::Address;
+use nodeagent_proto::{Unit, check_node_name};
+pub use setup::*;
+
+const EXIT_CODES: &str = "Exit codes: 0 done, 1 failed, 2 usage, 3 refused with nothing changed, \
+                          4 findings, 5 failed and rolled back, 130 interrupted.";
+
+#[derive(Parser)]
+#[command(name = "nodeagent", version, about, after_help = EXIT_CODES, max_term_width = 110)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+    #[command(flatten)]
+    pub global: Global,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Format {
+    Text,
+    Json,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Everywhere")]
+pub struct Global {
+    /// json prints one document on stdout, and progress on stderr
+    #[arg(short, long, global = true, default_value = "text", value_name = "FORMAT")]
+    pub output: Format,
+    /// [default: $KUBECONFIG, then ~/.kube/config]
+    #[arg(long, global = true, value_name = "FILE")]
+    pub kubeconfig: Option<PathBuf>,
+    /// The kubeconfig context to use
+    #[arg(long, global = true, value_name = "NAME")]
+    pub context: Option<String>,
+    /// Reach this machine's agent directly; it need not be in a cluster
+    #[arg(long = "agent", global = true, value_name = "NAME=ADDRESS[:PORT]", value_parser = agent)]
+    pub agents: Vec<(String, Address)>,
+    /// Reach agents through a bastion: socks5://HOST:PORT, as `ssh -D` offers, or http://HOST:PORT
+    #[arg(long, global = true, value_name = "URL", env = "NODEAGENT_PROXY", hide_env_values = true)]
+    pub proxy: Option<String>,
+}
+
+fn agent(text: &str) -> Result<(String, Address), String> {
+    let (name, address) = text.split_once('=').ok_or("give it as NAME=ADDRESS, such as w3=192.0.2.13")?;
+    Ok((node_name(name)?, address.parse().map_err(|problem| format!("{problem}"))?))
+}
+
+/// Also takes a hostname in capitals, and `node/w1` as kubectl prints it.
+pub fn node_name(text: &str) -> Result<String, String> {
+    let name = text.trim().trim_start_matches("node/").to_lowercase();
+    check_node_name(&name).map(|()| name).map_err(|problem| problem.remedy.unwrap_or(problem.detail))
+}
+
+fn seconds(text: &str) -> Result<u64, String> {
+    let duration = || {
+        let days = jiff::SpanRelativeTo::days_are_24_hours();
+        let millis = text.trim().parse::<jiff::Span>().ok()?.to_duration(days).ok()?.as_millis();
+        u64::try_from(millis).ok().map(|millis| millis.div_ceil(1000))
+    };
+    text.trim().parse().ok().or_else(duration).ok_or_else(|| "give a duration such as 90s, 5m or 1h30m".into())
+}
+
+#[derive(Args, Clone)]
+pub struct Nodes {
+    /// Node names
+    #[arg(value_name = "NODE", value_parser = node_name)]
+    pub names: Vec<String>,
+    /// The nodes with these labels
+    #[arg(short = 'l', long, conflicts_with = "names")]
+    pub selector: Option<String>,
+    /// Every node of the cluster
+    #[arg(long, conflicts_with_all = ["names", "selector"])]
+    pub all: bool,
+}
+
+#[derive(Args, Clone)]
+pub struct Targets {
+    #[command(flatten)]
+    pub nodes: Nodes,
+    /// This machine, through its local socket
+    #[arg(long, conflicts_with_all = ["names", "selector", "all"])]
+    pub local: bool,
+}
+
+#[derive(Args, Clone, Copy)]
+pub struct Consent {
+    /// Show the plan and change nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Do not ask
+    #[arg(short, long)]
+    pub yes: bool,
+}
+
+#[derive(Args)]
+pub struct Changing {
+    #[command(flatten)]
+    pub targets: Targets,
+    #[command(flatten)]
+    pub consent: Consent,
+}
+
+#[derive(Args)]
+pub struct ChangingNodes {
+    #[command(flatten)]
+    pub nodes: Nodes,
+    #[command(flatten)]
+    pub consent: Consent,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Make the fleet's CA and an admin identity, in $NODEAGENT_HOME (~/.config/nodeagent)
+    Init,
+    /// Install and enrol the agent on nodes, or update it, with no SSH
+    #[command(after_help = "Examples: nodeagent adopt --all; nodeagent adopt --agent w3=192.0.2.13")]
+    Adopt(Adopt),
+    /// Issue, list, revoke and rotate certificates
+    #[command(subcommand)]
+    Identity(IdentityCommand),
+    /// Install and start the agent on this machine
+    #[command(
+        after_help = "Examples: sudo ./nodeagent install --token-file token; sudo ./nodeagent install --identity ./w1"
+    )]
+    Install(Install),
+    /// Remove the agent, and nothing else
+    #[command(after_help = "Examples: nodeagent uninstall w1; sudo nodeagent uninstall --local")]
+    Uninstall(Uninstall),
+    /// Run the daemon, as its systemd unit does
+    Serve,
+    /// Show a machine on one screen, or many in a table
+    #[command(after_help = "Examples: nodeagent status; nodeagent status w1; nodeagent status --all")]
+    Status(Targets),
+    /// Name the cause of a sick node, and fix what is safe to fix
+    #[command(after_help = "Examples: nodeagent doctor w1; nodeagent doctor w1 --fix; nodeagent doctor --all")]
+    Doctor(Doctor),
+    /// Print the log of kubelet or containerd
+    #[command(after_help = "Example: nodeagent logs kubelet w1 -f")]
+    Logs {
+        unit: Unit,
+        /// Keep printing new lines
+        #[arg(short, long)]
+        follow: bool,
+        /// How many lines to start with
+        #[arg(short = 'n', long, visible_alias = "tail", default_value_t = 100)]
+        lines: u32,
+        #[command(flatten)]
+        targets: Targets,
+    },
+    /// Show who changed what and who was denied, and verify the record
+    #[command(after_help = "Example: nodeagent audit w1 --limit 100")]
+    Audit {
+        #[command(flatten)]
+        targets: Targets,
+        /// How many changes, and how many denials, for each node; all are verified regardless
+        #[arg(long, default_value_t = 20)]
+        limit: u32,
+    },
+    /// Control kubelet and containerd
+    #[command(subcommand, after_help = "Example: nodeagent service restart kubelet w1")]
+    Service(ServiceCommand),
+    /// Install and hold kubeadm, kubelet and kubectl
+    #[command(subcommand, after_help = "Example: nodeagent packages pin 1.32.3 w1")]
+    Packages(PackagesCommand),
+    /// Take a worker out of its cluster, safely for volumes, and clean its network
+    #[command(after_help = "Example: nodeagent drain w1 --ignore-daemonsets && nodeagent reset w1")]
+    Reset(Changing),
+    /// Join a machine to a cluster as a worker
+    #[command(
+        after_help = "Example: kubeadm token create --print-join-command | nodeagent join --agent w3=192.0.2.13 --command - --yes"
+    )]
+    Join(Join),
+    /// Remove network state, or put it back
+    #[command(subcommand)]
+    Network(NetworkCommand),
+    /// Take and verify etcd snapshots
+    #[command(subcommand, after_help = "Example: nodeagent etcd snapshot cp --out etcd.db")]
+    Etcd(EtcdCommand),
+    /// See and steer what an agent has been asked to do
+    #[command(subcommand, after_help = "Example: nodeagent operations watch w1")]
+    Operations(OperationsCommand),
+    /// List the cluster's nodes, with version skew flagged
+    Nodes(Nodes),
+    /// Keep new pods off nodes
+    Cordon(ChangingNodes),
+    /// Let pods onto nodes again
+    Uncordon(ChangingNodes),
+    /// Cordon nodes and evict their pods, by kubectl's rules
+    #[command(after_help = "Example: nodeagent drain w1 --ignore-daemonsets")]
+    Drain {
+        #[command(flatten)]
+        changing: ChangingNodes,
+        #[command(flatten)]
+        drain: DrainFlags,
+    },
+    /// Upgrade a worker, losing nothing. After any interruption, the same command finishes the job
+    #[command(after_help = "Example: nodeagent upgrade w1 --to 1.32.3 --strategy rejoin")]
+    Upgrade(Upgrade),
+    /// Return a worker to how it was before its last upgrade, whether that finished or not
+    #[command(after_help = "Example: nodeagent rollback w1")]
+    Rollback {
+        #[command(flatten)]
+        changing: ChangingNodes,
+        #[command(flatten)]
+        care: CareFlags,
+    },
+    /// Print the API's OpenAPI document
+    Openapi,
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn the_command_line_is_consistent() {
+        Cli::command().debug_assert();
+    }
+
+    #[test]
+    fn kubectls_spellings_are_understood() {
+        let line = "nodeagent drain node/W1 --force=false --ignore-daemonsets --delete-emptydir-data=true --timeout=1m30s --grace-period -1";
+        let Command::Drain { changing, drain } = Cli::parse_from(line.split(' ')).command else {
+            panic!("not a drain")
+        };
+        assert_eq!(changing.nodes.names, ["w1"]);
+        assert_eq!(
+            (drain.force, drain.ignore_daemonsets, drain.delete_emptydir_data, drain.timeout),
+            (false, true, true, 90)
+        );
+    }
+}

@@ -1,0 +1,148 @@
+//! Making and listing identities: what needs only the operator's own directory.
+
+use std::path::Path;
+
+use jiff::Timestamp;
+use nodeagent_pki::{Authority, Identity, Issued, Ledger, Principal, Role, read_certificates};
+use nodeagent_proto::{Problem, Result};
+use serde_json::json;
+
+use super::trust;
+use crate::{
+    args::{Destination, Global, IdentityCommand},
+    failure::{Failure, Outcome},
+    render::{since, table},
+    targets::home,
+    ui::{Ui, to_stderr},
+};
+
+const LONGEST_TOKEN: u64 = 30 * 24 * 3600;
+
+pub fn announce(verb: &str, identity: &Identity, dir: &Path, ui: &Ui) {
+    let Identity { principal: Principal { fleet, role, name }, serial, expires, .. } = identity;
+    let directory = dir.display().to_string();
+    ui.print(&format!("{verb} {directory}: {name}, {role} in fleet {fleet}, until {}.", expires.strftime("%Y-%m-%d")));
+    ui.set("identity", json!({"fleet": fleet, "role": role.to_string(), "name": name, "serial": serial, "expires": expires, "directory": directory}));
+}
+
+pub fn init(ui: &Ui) -> Result<()> {
+    let home = home();
+    if Identity::exists(&home) {
+        announce("There is already an identity in", &Identity::load(&home)?, &home, ui);
+        return Ok(());
+    }
+    if home.join("ca.key").exists() {
+        let detail = format!("{} holds a CA's key, which a new fleet would overwrite", home.display());
+        return Err(Problem::blocked(detail, "put its tls.crt and tls.key back, or move the directory aside"));
+    }
+    announce("Made a fleet CA and an identity in", &Authority::found(&home)?, &home, ui);
+    ui.print("ca.key is needed only to issue certificates, so it can be kept offline.");
+    ui.print("Next: nodeagent adopt --all");
+    Ok(())
+}
+
+fn issue(
+    Destination { out, force }: &Destination,
+    make: impl Fn(&Authority) -> Result<Identity>,
+    ui: &Ui,
+) -> Result<()> {
+    let authority = Authority::load(&home())?;
+    if Identity::exists(out) && !force {
+        let detail = format!("{} already holds an identity", out.display());
+        return Err(Problem::blocked(detail, "choose another directory, or add --force"));
+    }
+    let identity = make(&authority)?;
+    identity.save(out)?;
+    announce("Wrote", &identity, out, ui);
+    ui.print(match identity.principal.role {
+        Role::Node => {
+            "Next, copy it and this program to the node, and there run: sudo ./nodeagent install --identity DIR"
+        }
+        _ => "Its holder points NODEAGENT_HOME at that directory.",
+    });
+    Ok(())
+}
+
+/// Only the token goes to stdout.
+fn token(name: &str, seconds: u64, ui: &Ui) -> Result<()> {
+    if !(1..=LONGEST_TOKEN).contains(&seconds) {
+        return Err(Problem::invalid("a token lasts from a second to 30 days", "give another --ttl"));
+    }
+    let token = Authority::load(&home())?.issue_token(name, seconds.cast_signed())?;
+    let expires = Identity::from_token(&token)?.expires;
+    ui.print(&token);
+    to_stderr(&format!(
+        "On the machine, run: nodeagent install --token-file FILE\nThen here, before {expires:.0}: nodeagent adopt --agent {name}=ADDRESS"
+    ));
+    ui.set("token", token);
+    ui.set("expires", expires);
+    Ok(())
+}
+
+/// The ledger, and the operator's own certificate, which may have been issued elsewhere.
+pub fn known(own: &Identity) -> Result<Vec<Issued>> {
+    let mut all = Ledger::of(&home()).list()?;
+    if !all.iter().any(|issued| issued.facts.serial == own.serial) {
+        all.insert(0, Issued { principal: own.principal.clone(), facts: own.facts()?, is_spent: false });
+    }
+    Ok(all)
+}
+
+pub fn state_of(Issued { facts, is_spent, .. }: &Issued, own: &Identity) -> &'static str {
+    let roots = read_certificates(own.public().ca.as_bytes()).unwrap_or_default();
+    let mut roots = roots.iter().filter_map(|root| nodeagent_pki::CertificateFacts::of(root).ok());
+    match () {
+        () if own.revoked.contains(&facts.serial) => "revoked",
+        () if *is_spent => "used",
+        () if facts.not_after < Timestamp::now() => "expired",
+        () if facts.serial != own.serial && !roots.any(|root| root.common_name == facts.issuer) => "retired",
+        () if facts.is_expiring() => "expiring",
+        () => "valid",
+    }
+}
+
+fn list(ui: &Ui) -> Result<()> {
+    let own = Identity::load(&home())?;
+    let (known, mut rows, mut documents) = (known(&own)?, Vec::new(), Vec::new());
+    for issued @ Issued { principal: Principal { role, name, .. }, facts, .. } in &known {
+        let (state, role) = (state_of(issued, &own), role.to_string());
+        let expires = facts.not_after.strftime("%Y-%m-%d").to_string();
+        let mut remarks = vec![state.to_owned()];
+        remarks.extend((state == "expiring").then(|| format!("in {}", since(facts.not_after))));
+        remarks.extend((facts.serial == own.serial).then(|| "(you)".into()));
+        documents.push(json!({"name": name, "role": role, "serial": facts.serial, "expires": facts.not_after, "state": state, "issuer": facts.issuer}));
+        rows.push(vec![name.clone(), role, facts.serial.to_string(), expires, remarks.join(" ")]);
+    }
+    for foreign in own.revoked.list().iter().filter(|found| !known.iter().any(|ours| ours.facts.serial == found.serial))
+    {
+        documents.push(json!({"name": foreign.name, "serial": foreign.serial, "state": "revoked"}));
+        let name = foreign.name.clone().unwrap_or("-".into());
+        rows.push(vec![name, "-".into(), foreign.serial.to_string(), "-".into(), "revoked".into()]);
+    }
+    let root = own.root_facts()?;
+    ui.print(&table(&["NAME", "ROLE", "SERIAL", "EXPIRES", "STATE"], rows));
+    ui.print(&format!(
+        "\nThe fleet's CA expires {}, in {}.",
+        root.not_after.strftime("%Y-%m-%d"),
+        since(root.not_after)
+    ));
+    ui.set("identities", documents);
+    ui.set("ca_expires", root.not_after);
+    Ok(())
+}
+
+pub async fn run(command: IdentityCommand, global: &Global, ui: &Ui) -> Outcome {
+    match command {
+        IdentityCommand::List => list(ui).map_err(Failure::failed),
+        IdentityCommand::IssueNode { name, address, destination } => {
+            issue(&destination, |authority| authority.issue_node(&name, &address), ui).map_err(Failure::refused)
+        }
+        IdentityCommand::IssueUser { name, role, days, destination } => {
+            issue(&destination, |authority| authority.issue_user(&name, role, days), ui).map_err(Failure::refused)
+        }
+        IdentityCommand::Token { name, ttl } => token(&name, ttl, ui).map_err(Failure::refused),
+        IdentityCommand::Revoke(args) => trust::revoke(&args, global, ui).await,
+        IdentityCommand::Renew(changing) => trust::renew(&changing, global, ui).await,
+        IdentityCommand::Rotate(args) => trust::rotate(&args, global, ui).await,
+    }
+}

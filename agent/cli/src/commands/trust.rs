@@ -1,0 +1,258 @@
+//! Changing whom the agents trust: revoking, renewing, and replacing the CA.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use nodeagent_fleet::{
+    Agents,
+    identities::{self, Member, on_each},
+    nodes::{self, Summary},
+};
+use nodeagent_pki::{Authority, Identity, Issued, Role, Rotation, USER_DAYS};
+use nodeagent_proto::{Code, Problem, Result, Revocation};
+
+use super::identity::{announce, known, state_of};
+use crate::{
+    args::{ChangingNodes, Global, Revoke, Rotate, Targets},
+    failure::{Exit, Failure, Outcome},
+    targets::home,
+    ui::{Ui, warn},
+};
+
+fn in_use(own: &Identity) -> Result<Vec<Issued>> {
+    Ok(known(own)?.into_iter().filter(|issued| ["valid", "expiring"].contains(&state_of(issued, own))).collect())
+}
+
+fn names<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
+    let all: BTreeSet<_> = names.into_iter().collect();
+    let shown = all.iter().take(20).copied().collect::<Vec<_>>().join(", ");
+    if all.len() > 20 { format!("{shown} and {} more", all.len() - 20) } else { shown }
+}
+
+/// Every Linux node of the cluster, and every machine that --agent names. With --agent there need be no cluster.
+async fn whole_fleet(global: &Global, agents: &Agents) -> Result<Vec<Member>> {
+    let mut addresses: BTreeMap<_, _> = agents.addresses.keys().map(|name| (name.clone(), None)).collect();
+    match async { nodes::list(&global.cluster().await?, None).await }.await {
+        Ok(found) => {
+            let linux = found.iter().map(Summary::of).filter(|node| node.operating_system != "windows");
+            addresses.extend(linux.map(|node| (node.name, node.address)));
+        }
+        Err(problem) if addresses.is_empty() => {
+            return Err(problem.remedy("fix that, or name each machine with --agent NAME=ADDRESS"));
+        }
+        Err(problem) => warn(&format!("only the machines that --agent names are reached: {problem}")),
+    }
+    let certified = in_use(&agents.identity)?;
+    let outside = certified
+        .iter()
+        .map(|issued| &issued.principal)
+        .filter(|found| found.role == Role::Node && !addresses.contains_key(&found.name));
+    let outside = names(outside.map(|found| &*found.name));
+    if !outside.is_empty() {
+        warn(&format!(
+            "not reached, since they have a certificate but no Node: {outside}\nadd --agent NAME=ADDRESS for each, or revoke those that are gone"
+        ));
+    }
+    Ok(addresses.into_iter().map(|(name, address)| (name.clone(), agents.client(&name, address.as_deref()))).collect())
+}
+
+fn check_is_admin(own: &Identity) -> Result<()> {
+    if own.principal.role == Role::Admin {
+        return Ok(());
+    }
+    Err(Problem::new(Code::Forbidden, format!("this needs the admin role, which {} does not have", own.principal.name))
+        .remedy("point NODEAGENT_HOME at an admin's identity"))
+}
+
+/// What to revoke, each with a line for the plan.
+fn select(args: &Revoke, own: &Identity) -> Result<Vec<(Revocation, String)>> {
+    let all = known(own)?;
+    let of = |Issued { principal, facts, .. }: &Issued| {
+        let line = format!("{} {}, serial {}", principal.role, principal.name, facts.serial);
+        (Revocation { serial: facts.serial.clone(), name: Some(principal.name.clone()) }, line)
+    };
+    let by_serial = args.serials.iter().map(|serial| match all.iter().find(|issued| issued.facts.serial == *serial) {
+        Some(issued) => of(issued),
+        None => {
+            (Revocation { serial: serial.clone(), name: None }, format!("serial {serial}, which was not issued here"))
+        }
+    });
+    let is_named = |Issued { principal, .. }: &&Issued| {
+        Some(&principal.name) == args.name.as_ref() && args.role.is_none_or(|role| role == principal.role)
+    };
+    let chosen: Vec<_> = by_serial.chain(all.iter().filter(is_named).map(of)).collect();
+    if chosen.is_empty() {
+        let detail = format!("no such certificate of {:?} was issued here", args.name.as_deref().unwrap_or_default());
+        return Err(Problem::new(Code::NotFound, detail).remedy(
+            "see `nodeagent identity list`; one from elsewhere is revoked with --serial, which `audit` shows",
+        ));
+    }
+    if chosen.iter().any(|(revocation, _)| revocation.serial == own.serial) {
+        return Err(Problem::blocked(
+            "that includes the certificate that you are using",
+            "get another with `nodeagent identity renew`, then revoke this one with --serial",
+        ));
+    }
+    Ok(chosen)
+}
+
+/// Sends the whole list each time, so that a node that missed an earlier revocation catches up.
+pub async fn revoke(args: &Revoke, global: &Global, ui: &Ui) -> Outcome {
+    let prepare = async {
+        let agents = global.fleet()?;
+        check_is_admin(&agents.identity)?;
+        Ok((select(args, &agents.identity)?, whole_fleet(global, &agents).await?, agents.identity.revoked))
+    };
+    let (chosen, mut members, mut revoked) = prepare.await.map_err(Failure::refused)?;
+    let steps: Vec<_> = chosen.iter().map(|(_, line)| format!("Revoke {line}")).collect();
+    ui.preview_steps(&format!("revoke for good, on {} nodes", members.len()), &steps);
+    if !ui.agree(args.consent)? {
+        return Ok(());
+    }
+    revoked.add(chosen.iter().map(|(revocation, _)| revocation.clone()));
+    revoked.add_to(&home()).map_err(Failure::refused)?;
+    ui.set("revoked", chosen.iter().map(|(revocation, _)| revocation).collect::<Vec<_>>());
+
+    // A node whose own certificate is revoked is no longer called, and is not missed.
+    let own = Identity::load(&home()).map_err(Failure::failed)?;
+    let (known, usable) = known(&own).and_then(|known| Ok((known, in_use(&own)?))).map_err(Failure::failed)?;
+    let has =
+        |all: &[Issued], name: &str| all.iter().any(|issued| issued.principal == own.principal.peer(Role::Node, name));
+    members.retain(|(name, _)| has(&usable, name) || !has(&known, name));
+    let list = revoked.list();
+    let missed = on_each(&members, async |_, agent| agent.revoke(&list).await).await;
+    members.iter().for_each(|(name, _)| ui.set_for(name, "told", !missed.iter().any(|(node, _)| node == name)));
+    ui.print(&format!("Revoked on {} of {} nodes.", members.len() - missed.len(), members.len()));
+    let state = format!("not told, and still accepting it: {}", names(missed.iter().map(|(name, _)| &**name)));
+    ui.fail_for(missed, |problem| {
+        Failure::new(Exit::Failed, problem.state(state).remedy("run the same command when they answer"))
+    })
+}
+
+pub async fn renew(changing: &ChangingNodes, global: &Global, ui: &Ui) -> Outcome {
+    let (home, targets) = (home(), Targets { nodes: changing.nodes.clone(), local: false });
+    let (authority, own) =
+        Authority::load(&home).and_then(|found| Ok((found, Identity::load(&home)?))).map_err(Failure::refused)?;
+    if targets.is_empty(global) {
+        ui.preview_steps("renew your certificate", &[format!("Put a new key and certificate in {}", home.display())]);
+        if !changing.consent.dry_run {
+            let renewed = authority.issue_user(&own.principal.name, own.principal.role, USER_DAYS);
+            let renewed = renewed.and_then(|renewed| renewed.save(&home).map(|()| renewed)).map_err(Failure::failed)?;
+            announce("Renewed", &renewed, &home, ui);
+        }
+        return Ok(());
+    }
+    let found = targets.to_change(global).await.map_err(Failure::refused)?;
+    let members: Vec<Member> = found.into_iter().map(|target| (target.name, target.client)).collect();
+    let step = format!("Certify a new key, made on each of {}", names(members.iter().map(|(name, _)| &**name)));
+    ui.preview_steps("renew certificates", &[step]);
+    if !ui.agree(changing.consent)? {
+        return Ok(());
+    }
+    let renew = async |node: &str, agent: &_| {
+        identities::renew(&authority, &own, node, agent).await?;
+        ui.print(&format!("{node} has a new key and certificate"));
+        ui.set_for(node, "renewed", true);
+        Ok(())
+    };
+    ui.fail_for(on_each(&members, renew).await, Failure::failed)
+}
+
+fn halfway(problem: Problem) -> Box<Failure> {
+    Failure::new(
+        Exit::Failed,
+        problem.state("the rotation is unfinished, and no node is cut off").remedy("run the same command again"),
+    )
+}
+
+async fn begin_rotation(members: &[Member], own: &Identity, ui: &Ui) -> Outcome {
+    let rotation = Rotation::begin(&home()).map_err(Failure::refused)?;
+    ui.fail_for(
+        on_each(members, async |_, agent| identities::set_roots(rotation.roots(), own, agent).await).await,
+        halfway,
+    )?;
+    announce("Renewed", &rotation.switch().map_err(halfway)?, &home(), ui);
+    ui.print(&format!("Both CAs are trusted on {} nodes, and the new one issues.", members.len()));
+    ui.print(
+        "Next, give each user a new identity with `identity issue-user`; then: nodeagent identity rotate --finish",
+    );
+    Ok(())
+}
+
+/// No node drops the old root until every node has a certificate from the new one.
+async fn finish_rotation(members: &[Member], own: &Identity, authority: &Authority, ui: &Ui) -> Outcome {
+    ui.fail_for(
+        on_each(members, async |node, agent| identities::move_to(authority, own, node, agent).await).await,
+        halfway,
+    )?;
+    let last = Rotation::without_old_roots(authority, own);
+    let roots = last.public().ca;
+    ui.fail_for(on_each(members, async |_, agent| identities::set_roots(&roots, own, agent).await).await, halfway)?;
+    last.save(&home()).map_err(halfway)?;
+    ui.print(&format!("The old CA is retired on {} nodes.", members.len()));
+    Ok(())
+}
+
+/// The users who have no identity from the new CA yet.
+fn left_behind(own: &Identity, authority: &Authority) -> Result<String> {
+    let (issuer, mut users) = (authority.facts()?.common_name, in_use(own)?);
+    users.retain(|issued| issued.principal.role >= Role::Viewer);
+    let has_new =
+        |name: &str| users.iter().any(|issued| issued.principal.name == name && issued.facts.issuer == issuer);
+    Ok(names(users.iter().map(|issued| &*issued.principal.name).filter(|name| !has_new(name))))
+}
+
+pub async fn rotate(args: &Rotate, global: &Global, ui: &Ui) -> Outcome {
+    let prepare = async {
+        let agents = global.fleet()?;
+        check_is_admin(&agents.identity)?;
+        let authority = match (args.finish, Rotation::is_overlapping(&home())?) {
+            (true, true) => Some(Authority::load(&home())?),
+            (false, false) => None,
+            (true, false) => {
+                return Err(Problem::blocked(
+                    "no rotation waits to be finished",
+                    "begin one with `nodeagent identity rotate`",
+                ));
+            }
+            (false, true) => {
+                return Err(Problem::blocked(
+                    "ca.crt already has two roots, so a rotation is under way",
+                    "end it with --finish",
+                ));
+            }
+        };
+        let behind =
+            authority.as_ref().map_or(Ok(String::new()), |authority| left_behind(&agents.identity, authority))?;
+        Ok((whole_fleet(global, &agents).await?, agents.identity, authority, behind))
+    };
+    let (mut members, own, authority, behind) = prepare.await.map_err(Failure::refused)?;
+    let steps = if args.finish {
+        ["Certify a new key, made on each node, with the new CA", "Have each node, and you, stop trusting the old CA"]
+    } else {
+        ["Make a new CA, and have each node trust both", "Issue from the new CA, beginning with your own certificate"]
+    };
+    ui.preview_steps(&format!("replace the fleet's CA, on {} nodes", members.len()), &steps.map(Into::into));
+    if !behind.is_empty() {
+        warn(&format!("these users have no identity from the new CA, and will be shut out: {behind}"));
+    }
+    let silent = on_each(&members, async |_, agent| agent.identity().await.map(drop)).await;
+    if args.skip_unreachable {
+        silent.iter().for_each(|(node, problem)| {
+            warn(&format!("{node} is left out, and will need `nodeagent adopt {node}`: {problem}"))
+        });
+        members.retain(|(name, _)| !silent.iter().any(|(node, _)| node == name));
+    } else {
+        ui.fail_for(silent, |problem| {
+            Failure::refused(problem.remedy("get every agent to answer, or add --skip-unreachable"))
+        })?;
+    }
+    if !ui.agree(args.consent)? {
+        return Ok(());
+    }
+    match authority {
+        Some(authority) => finish_rotation(&members, &own, &authority, ui).await?,
+        None => begin_rotation(&members, &own, ui).await?,
+    }
+    members.iter().for_each(|(name, _)| ui.set_for(name, "rotated", true));
+    Ok(())
+}

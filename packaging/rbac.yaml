@@ -1,0 +1,134 @@
+# The least that nodeagent's cluster commands need, by group. See docs/security.md.
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: nodeagent-system
+  # Maintainers may create the probe pod here, and must not be able to make it a privileged one.
+  labels: {pod-security.kubernetes.io/enforce: restricted}
+---
+# Finding agents by node name.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: nodeagent-find}
+rules:
+  - {apiGroups: [""], resources: [nodes], verbs: [get, list]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: nodeagent-find}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: nodeagent-find}
+subjects: [{kind: Group, name: "nodeagent:viewers"}, {kind: Group, name: "nodeagent:maintainers"}, {kind: Group, name: "nodeagent:adopters"}]
+---
+# Doctor's view of the cluster, and why a probe pod does not start.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: nodeagent-diagnose}
+rules:
+  - {apiGroups: [""], resources: [pods, events], verbs: [list]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: nodeagent-diagnose}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: nodeagent-diagnose}
+subjects: [{kind: Group, name: "nodeagent:viewers"}, {kind: Group, name: "nodeagent:maintainers"}]
+---
+# Cordons, drains and their previews, and verification.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: nodeagent-maintain}
+rules:
+  - {apiGroups: [""], resources: [nodes], verbs: [watch, patch]}
+  - {apiGroups: [""], resources: [pods], verbs: [watch]}
+  - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
+  - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list]}
+  - {apiGroups: [apps], resources: [daemonsets, replicasets, statefulsets], verbs: [get]}
+  - {apiGroups: [""], resources: [persistentvolumeclaims, persistentvolumes], verbs: [get]}
+  - {apiGroups: [""], resources: [namespaces], resourceNames: [nodeagent-system], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: nodeagent-maintain}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: nodeagent-maintain}
+subjects: [{kind: Group, name: "nodeagent:maintainers"}]
+---
+# Records, Leases and the probe pod.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: nodeagent-records, namespace: nodeagent-system}
+rules:
+  - {apiGroups: [""], resources: [configmaps], verbs: [get, create, update, delete]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, create, update, delete]}
+  - {apiGroups: [""], resources: [pods], verbs: [create, delete]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: nodeagent-records, namespace: nodeagent-system}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: nodeagent-records}
+subjects: [{kind: Group, name: "nodeagent:maintainers"}]
+---
+# The cluster's endpoint and CA.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: nodeagent-discover, namespace: kube-public}
+rules:
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [cluster-info], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: nodeagent-discover, namespace: kube-public}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: nodeagent-discover}
+subjects: [{kind: Group, name: "nodeagent:maintainers"}]
+---
+# Events on Nodes.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: nodeagent-events, namespace: default}
+rules:
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: nodeagent-events, namespace: default}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: nodeagent-events}
+subjects: [{kind: Group, name: "nodeagent:maintainers"}, {kind: Group, name: "nodeagent:adopters"}]
+---
+# A rejoin's bootstrap token. Its name is random, so RBAC cannot narrow this: it opens every Secret in kube-system.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: nodeagent-rejoin, namespace: kube-system}
+rules:
+  - {apiGroups: [""], resources: [secrets], verbs: [get, create, update, delete]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: nodeagent-rejoin, namespace: kube-system}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: nodeagent-rejoin}
+subjects: [{kind: Group, name: "nodeagent:rejoiners"}]
+---
+# Only for --recreate-node and --disable-eviction.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: nodeagent-delete}
+rules:
+  - {apiGroups: [""], resources: [nodes], verbs: [create, delete]}
+  - {apiGroups: [""], resources: [pods], verbs: [delete]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: nodeagent-delete}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: nodeagent-delete}
+subjects: [{kind: Group, name: "nodeagent:deleters"}]
+---
+# adopt and uninstall. This is root on every node.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: nodeagent-adopt, namespace: kube-system}
+rules:
+  - {apiGroups: [""], resources: [pods], verbs: [create, list, watch, delete]}
+  - {apiGroups: [""], resources: [pods/exec], verbs: [get, create]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: nodeagent-adopt, namespace: kube-system}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: nodeagent-adopt}
+subjects: [{kind: Group, name: "nodeagent:adopters"}]

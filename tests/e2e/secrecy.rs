@@ -1,0 +1,66 @@
+//! The bootstrap token of a rejoin is in its Secret, in requests, and nowhere else.
+
+use nodeagent_tests::lab::Lab;
+
+use crate::REJOIN;
+
+#[test]
+fn a_rejoin_under_the_least_rbac_loses_nothing_and_leaks_its_token_nowhere() {
+    let lab = Lab::with_worker("1.29.4");
+    let (before, packages) = (lab.get("node w1"), lab.packages("w1"));
+    lab.run("nodeagent nodes").exits(0).says("3 minors behind");
+    lab.run(crate::IN_PLACE).exits(3).says("use --strategy rejoin");
+    lab.run(&format!("{REJOIN} --dry-run")).exits(0).says("Reset the node").says("switch the repository");
+    assert_eq!(lab.packages("w1"), packages);
+    let kubeconfig = lab.restricted_kubeconfig(&["maintainers", "rejoiners"]);
+
+    // Nodes' processes are this machine's too, so one list covers the operator's side and every node.
+    let watch = "for _ in $(seq 1500); do grep -aho '[[:print:]]*' /proc/[0-9]*/cmdline; sleep 0.1; done";
+    std::fs::write(lab.dir.path().join("watch"), format!("exec >processes 2>/dev/null; {watch}")).unwrap();
+    let mut token = String::new();
+    let (ran, verdict) = lab.judged("1.32.3", || {
+        let upgrade = lab.start_held(&format!("{REJOIN} --kubeconfig {kubeconfig} -o json"), "prepare");
+        let secrets = r#".items[].data | select(.description // "" | @base64d | startswith("nodeagent"))"#;
+        token = lab
+            .run(&format!(
+                r#"kubectl -n kube-system get secrets -o json | jq -r '{secrets} | ."token-secret" | @base64d'"#
+            ))
+            .ok();
+        let _watching = lab.spawn("bash watch");
+        lab.release("prepare");
+        upgrade.wait()
+    });
+    assert_eq!(verdict.lost, [""; 0]);
+    lab.assert_nothing_is_left_over();
+    let after = lab.get("node w1");
+    assert_eq!(after["metadata"]["uid"], before["metadata"]["uid"]);
+    assert_eq!(after["spec"]["podCIDR"], before["spec"]["podCIDR"]);
+    assert_eq!(lab.packages("w1"), packages.replace("1.29.4", "1.32.3").replace("v1.29", "v1.32"));
+    lab.on("cp", "ls /var/lib/nodeagent/snapshots/etcd-*.db").ok();
+    lab.run(REJOIN).exits(0).says("already Ready at 1.32.3");
+
+    assert_eq!(token.len(), 16);
+    let stored = "journalctl -o export; find /var/lib/nodeagent /etc/nodeagent /etc/kubernetes /var/log /run/nodeagent-jobs \
+                  -type f ! -name '*.deb' ! -name 'etcd-*' ! -name '*.journal' -exec cat {} + || true";
+    let events = "id=$(nodeagent operations list w1 -o json | jq -r '.nodes[0].operations[0].id'); cd $NODEAGENT_HOME
+                  curl -sS --cacert ca.crt --cert tls.crt --key tls.key https://10.77.0.11:10280/v1/operations/$id/events";
+    // Each place must hold a mark of this very run, or finding nothing there would prove nothing.
+    for (place, text, mark) in [
+        ("the command's output", ran.to_string(), "Reset the node"),
+        ("w1's journals and logs", lab.on("w1", stored).stdout, "prepare-upgrade"),
+        ("cp's journals and logs", lab.on("cp", stored).stdout, "etcd-snapshot"),
+        ("operations", lab.run("nodeagent operations list --all -o json").stdout, "prepare-upgrade"),
+        ("the event stream", lab.run(events).stdout, "step-finished"),
+        ("the audit", lab.run("nodeagent audit --all --limit 1000").stdout, "succeeded"),
+        (
+            "Kubernetes Events",
+            lab.run("kubectl describe node w1; kubectl get events -A -o yaml").stdout,
+            "UpgradeSucceeded",
+        ),
+        ("the bundle", lab.run("nodeagent doctor w1 --bundle b.tar.gz || true; tar -xzOf b.tar.gz").stdout, "kubelet"),
+        ("process lists", lab.run("sort -u processes").stdout, "\njoin\n"),
+    ] {
+        assert!(text.contains(mark), "{place} lacks {mark:?}");
+        assert!(!text.contains(&token), "the token is in {place}");
+    }
+}
