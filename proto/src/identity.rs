@@ -6,7 +6,7 @@ use regex::Regex;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Problem, Result, text::pattern};
+use crate::{Problem, Result, Version, text::pattern};
 
 /// A certificate's serial number: lower-case hex, without leading zeros.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -14,8 +14,9 @@ use crate::{Problem, Result, text::pattern};
 pub struct Serial(String);
 
 impl Serial {
+    /// A real one has 20 bytes at most. A stranger's may have thousands, and is cut.
     pub fn from_bytes(bytes: &[u8]) -> Self {
-        Self::from_hex(&hex::encode(bytes))
+        Self::from_hex(&hex::encode(&bytes[..bytes.len().min(32)]))
     }
 
     fn from_hex(digits: &str) -> Self {
@@ -101,8 +102,10 @@ pub struct Grant {
 pub struct Offer {
     /// PEM: a signing request for a key made just now.
     pub request: String,
-    /// PEM: the chain of the identity that is already installed.
-    pub certificate: Option<String>,
+    /// The identity that is already there.
+    pub installed: Option<PublicIdentity>,
+    /// Of the binary that is already there.
+    pub version: Option<Version>,
 }
 
 #[cfg(test)]
@@ -114,6 +117,8 @@ mod tests {
         for text in ["a1f", "serial=0A1F\n", " 00:0a:1f", "0xA1F"] {
             assert_eq!(text.parse(), Ok(Serial::from_bytes(&[0, 0x0a, 0x1f])), "{text:?}");
         }
+        let absurd = Serial::from_bytes(&[0xff; 9000]);
+        assert_eq!(absurd.to_string().parse(), Ok(absurd));
         for text in ["", ":", "alice", "../1"] {
             assert!(text.parse::<Serial>().is_err(), "{text:?}");
         }

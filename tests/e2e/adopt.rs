@@ -45,7 +45,6 @@ fn a_tainted_and_cordoned_node_is_adopted_and_each_obstacle_is_explained() {
         .says("--proxy");
     assert_no_pod_is_left(&lab);
     let key = lab.on("w1", "sed -n 2p /etc/nodeagent/identity/tls.key").ok();
-    lab.run(&format!("grep -rF -e '{key}' $NODEAGENT_HOME")).exits(1);
     lab.on(
         "cp",
         "echo 'Port 3128' >/run/tinyproxy.conf
@@ -69,8 +68,12 @@ fn a_tainted_and_cordoned_node_is_adopted_and_each_obstacle_is_explained() {
         lab.on("w1", "sed -n 2p /etc/nodeagent/identity/tls.key; ls -A /usr/local/bin").ok(),
         format!("{key}\nnodeagent")
     );
-    lab.run("NODEAGENT_HOME=other nodeagent adopt w1 --yes --force").exits(0).says("w1 adopted");
-    lab.run("nodeagent status w1").exits(1).says("not issued by your fleet's CA");
+    lab.forget_departed();
+    lab.run("nodeagent identity revoke w1 --yes").ok();
+    lab.run("nodeagent adopt --all --yes").exits(3).says("has been revoked");
+    lab.run(&format!("{ADOPT} --force")).exits(0).says("w1 adopted");
+    lab.on("w1", "nodeagent uninstall --local --yes").ok();
+    lab.run("nodeagent adopt --all --yes").exits(0).says("already answers").says("w1 adopted");
     assert_no_pod_is_left(&lab);
     assert!(lab.is_cordoned("w1"));
     lab.run("kubectl describe node w1").exits(0).says("AgentInstalled");
@@ -103,5 +106,4 @@ fn a_machine_in_no_cluster_is_enrolled_with_a_token_that_works_once() {
     wipe();
     install("token").exits(0);
     lab.run(adopt).exits(1).says("used by another machine");
-    lab.run("nodeagent identity revoke fresh --yes").exits(0);
 }

@@ -5,6 +5,7 @@ use nodeagent_tests::lab::{Lab, eventually};
 #[test]
 fn a_revocation_cuts_open_connections_outlasts_a_restart_and_is_audited() {
     let lab = Lab::with_worker("1.32.3");
+    lab.forget_departed();
     let issue = |name: &str, out: &str| {
         let issued = lab.run(&format!("nodeagent identity issue-user {name} --role operator --out {out} -o json"));
         issued.json()["identity"]["serial"].as_str().unwrap().to_owned()
@@ -20,7 +21,16 @@ fn a_revocation_cuts_open_connections_outlasts_a_restart_and_is_audited() {
     lab.run(&revoke).exits(1).says("Revoked on 2 of 3 nodes").says("still accepting it: w1");
     following.wait().exits(1);
     lab.on("w1", "systemctl start nodeagent").ok();
+    lab.run("nodeagent identity issue-node elsewhere --out elsewhere").ok();
+    lab.run(&revoke).exits(1).says("still accepting it: elsewhere");
+    lab.run("nodeagent identity revoke elsewhere --yes").ok();
+    lab.run(&format!("nodeagent identity revoke --serial {} --yes", &stolen[..8])).exits(2).says("only the start");
     lab.run(&revoke).exits(0).says("Revoked on 3 of 3 nodes");
+    lab.on(
+        "w1",
+        "cd /etc/nodeagent/identity; rm revoked.json; timeout 20 sh -c 'until [ -e revoked.json ]; do sleep 0.2; done'",
+    )
+    .ok();
     lab.on("w1", "systemctl restart nodeagent").ok();
     for node in ["cp", "w1", "w2"] {
         lab.run(&format!("NODEAGENT_HOME=stolen nodeagent status {node}")).exits(1).says("has been revoked");
@@ -35,6 +45,15 @@ fn a_revocation_cuts_open_connections_outlasts_a_restart_and_is_audited() {
     for command in ["audit", "operations list", "logs kubelet", "service stop kubelet --local --yes"] {
         lab.on("w1", &format!("! {nobody} nodeagent {command}")).exits(0).says("may only read status");
     }
+    // While another user holds every connection that it can get, and strangers crowd the port, root gets through.
+    let crowd = "import os, socket, subprocess\n\
+                 os.seteuid(65534)\n\
+                 held = [socket.socket(socket.AF_UNIX) for _ in range(200)]\n\
+                 for each in held: each.connect('/run/nodeagent.sock')\n\
+                 held += [socket.create_connection(('127.0.0.1', 10280)) for _ in range(700)]\n\
+                 os.seteuid(0)\n\
+                 subprocess.run(['timeout', '5', 'nodeagent', 'operations', 'list'], check=True)";
+    lab.on("w1", &format!("python3 -c \"{crowd}\"")).exits(0).says("unpin");
     lab.run("! curl -sk https://10.77.0.11:10280/v1/status").ok();
 
     let audit = lab.run("nodeagent audit w1 -o json").exits(0).json();
@@ -64,6 +83,7 @@ fn a_revocation_cuts_open_connections_outlasts_a_restart_and_is_audited() {
 #[test]
 fn the_ca_is_replaced_with_no_failed_call_and_no_restart() {
     let lab = Lab::shared();
+    lab.forget_departed();
     // Alternates two TLS libraries, and makes a new connection for each call.
     let calls = "for _ in $(seq 600); do
           [ ! -e stop-$1 ] || exit 0

@@ -74,11 +74,14 @@ fn an_identity_cut_off_between_its_key_and_its_certificate_still_loads() {
 #[test]
 fn an_interrupted_rotation_carries_on_with_the_same_ca_and_needs_no_old_key() {
     let home = tempfile::tempdir().unwrap();
-    Authority::found(home.path()).unwrap();
+    let first = Authority::found(home.path()).unwrap();
     fs::remove_file(home.path().join("ca.key")).unwrap();
     let roots = Rotation::begin(home.path()).unwrap().roots().to_owned();
     assert!(!Rotation::is_overlapping(home.path()).unwrap());
     Rotation::begin(home.path()).unwrap().switch().unwrap();
     assert!(Rotation::is_overlapping(home.path()).unwrap());
     assert_eq!(Authority::load(home.path()).unwrap().issue_node("w1", &[]).unwrap().public().ca, roots);
+    assert!(
+        first.is_trusted_under(&roots) && !Identity::load(home.path()).unwrap().is_trusted_under(&first.public().ca)
+    );
 }

@@ -9,7 +9,7 @@ use nodeagent_proto::{Change, Code, Operation, OperationRequest, Plan, Problem, 
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
-    AuditLog, Limits,
+    Access, AuditLog, Limits,
     api::{Call, Gates},
     lock,
     metrics::Metrics,
@@ -219,13 +219,15 @@ impl Agent {
         check_claim()?;
         self.settle(&store).await?;
         if let Some(first) = key.map(|key| store.entry_with_key(key)).transpose()?.flatten() {
-            // The token that it began with may have expired since.
-            if let Some(token) = request.token.as_ref().filter(|_| request.intent == first.intent)
-                && store.unfinished()?.is_some_and(|unfinished| unfinished.id == first.id)
-            {
-                files::write(&self.state.token(), token.expose(), 0o600)?;
+            call.caller.require(Access::needed_for(&first.intent))?;
+            if store.unfinished()?.is_some_and(|unfinished| unfinished.id == first.id) {
+                call.record_change(&self.audit, Some(&first.id), "accepted again")?;
+                // The token that it began with may have expired since.
+                if let Some(token) = request.token.as_ref().filter(|_| request.intent == first.intent) {
+                    files::write(&self.state.token(), token.expose(), 0o600)?;
+                }
+                self.recover()?;
             }
-            self.recover()?;
             return self.describe(first);
         }
         let plan = self.plan(&request).await?;

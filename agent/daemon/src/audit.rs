@@ -156,7 +156,11 @@ impl AuditLog {
             db.execute("DELETE FROM records WHERE chain = ?1 AND seq <= ?2 - ?3", params![name, record.seq, KEPT])?;
             db.commit()?;
             // Shipped off the node with the system's log, this is what a root intruder cannot rewrite.
-            tracing::info!(target: "nodeagent::audit", "audit {hash} {text}");
+            // journald limits each priority by itself, so denials cannot drown changes there either.
+            match chain {
+                AuditChain::Changes => tracing::info!("audit {hash} {text}"),
+                AuditChain::Denials => tracing::warn!("audit {hash} {text}"),
+            }
             heads.insert(name, (record.seq, hash));
             Ok(())
         })

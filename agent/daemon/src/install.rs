@@ -4,7 +4,7 @@ use std::path::Path;
 
 use nodeagent_host::{Paths, files, services};
 use nodeagent_pki::{Identity, NodeKey, Role};
-use nodeagent_proto::{AuditChain, Code, Context, Grant, Offer, Problem, Result, VERSION};
+use nodeagent_proto::{AuditChain, Code, Context, Grant, Offer, Problem, Result, VERSION, Version};
 
 use crate::{AuditLog, Caller, config::Config, state::StateDir};
 
@@ -39,11 +39,12 @@ impl Installation {
     pub fn prepare(mut new: Option<Identity>) -> Result<Self> {
         let paths = Paths::at("/");
         let installed = Identity::load(&paths.agent_identity()).ok();
-        // cloud-init may run again long after the machine has enrolled.
+        // cloud-init may run again long after the machine has enrolled. A token made since then is meant.
+        let began = |identity: &Identity| identity.facts().ok().map(|facts| facts.not_before);
         let is_enrolled = |token: &mut Identity| {
             let node = token.principal.peer(Role::Node, &token.principal.name);
             token.principal.role == Role::Enrolling
-                && installed.as_ref().is_some_and(|own| own.principal == node && !token.revoked.contains(&own.serial))
+                && installed.as_ref().is_some_and(|own| own.principal == node && began(token) <= began(own))
         };
         new.take_if(is_enrolled);
         new.as_ref().map_or(Ok(()), Identity::check_can_serve)?;
@@ -55,8 +56,9 @@ impl Installation {
     /// Makes a key, and takes the identity that `ask` is granted for it.
     pub fn exchange(self, ask: impl FnOnce(&Offer) -> Result<Grant>) -> Result<Self> {
         let (key, installed) = (NodeKey::generate()?, self.installed.as_ref());
-        let grant =
-            ask(&Offer { request: key.request()?, certificate: installed.map(|own| own.public().certificate) })?;
+        let said = std::process::Command::new(BINARY).arg("--version").output().ok();
+        let version = said.and_then(|said| Version::within(&String::from_utf8_lossy(&said.stdout)));
+        let grant = ask(&Offer { request: key.request()?, installed: installed.map(Identity::public), version })?;
         Ok(Self { new: Some(Identity::granted(&grant, installed, Some(&key))?), ..self })
     }
 
@@ -81,7 +83,12 @@ impl Installation {
         StateDir::of(&self.paths).create()?;
         let identity = self.identity().map_or("no identity".into(), Identity::describe);
         record(&self.paths, "nodeagent install", format!("accepted: {VERSION}, as {identity}"));
-        if let Some(identity) = &self.new {
+        let files_of = |identity: &Identity| (identity.public().ca, identity.public().certificate);
+        if let Some(same) = self.new.as_ref().filter(|new| Some(files_of(new)) == self.installed.as_ref().map(files_of))
+        {
+            // An outside CA's tool may own the other files.
+            same.revoked.add_to(&self.paths.agent_identity())?;
+        } else if let Some(identity) = &self.new {
             files::make_dir(self.paths.agent_config().parent().unwrap_or(self.paths.root()), 0o755)?;
             identity.save(&self.paths.agent_identity())?;
             NodeKey::discard_from(&self.paths.agent_identity())?;

@@ -68,7 +68,13 @@ impl Trust {
             return None;
         }
         let load = || {
-            let identity = Identity::load(&self.dir)?;
+            let mut identity = Identity::load(&self.dir)?;
+            // An outside CA's tool may have replaced the whole directory.
+            if let Some(current) = self.current()
+                && identity.revoked.add(current.identity.revoked.list()) > 0
+            {
+                identity.revoked.add_to(&self.dir)?;
+            }
             // With nothing better, even an expired one is served: its callers are then told what is wrong.
             self.current().map_or(Ok(()), |_| identity.check_can_serve())?;
             Gatekeeper::new(identity).map(Arc::new)

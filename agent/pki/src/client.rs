@@ -131,7 +131,10 @@ pub fn explain_tls_error(error: &(dyn Error + 'static), own: &Identity) -> Optio
             UnknownIssuer | BadSignature => {
                 ("the agent's certificate was not issued by your fleet's CA".to_owned(), SAME_FLEET)
             }
-            Revoked => ("the agent's certificate has been revoked".into(), REPLACE),
+            Revoked => (
+                "the agent's certificate has been revoked".into(),
+                "if the node can be trusted again, run `nodeagent adopt --force`",
+            ),
             ExpiredContext { time: now, not_after } => (
                 format!(
                     "the agent's certificate expired at {}, and this machine's clock says {}",

@@ -12,7 +12,7 @@ use rustls::{
 };
 
 use crate::{
-    CertificateFacts, NodeKey, Principal, Revoked, Role,
+    CertificateFacts, Gatekeeper, NodeKey, Principal, Revoked, Role,
     files::{blocks, read_pem, write_private},
     provider, read_certificates,
 };
@@ -156,6 +156,12 @@ impl Identity {
             Principal::of(&chain[0]).is_ok_and(|found| found == self.principal.peer(Role::Node, node))
                 && self.verify_server(&chain, UnixTime::now()).is_ok()
         })
+    }
+
+    /// Whether an agent with these roots would let this identity in.
+    pub fn is_trusted_under(&self, roots: &str) -> bool {
+        let there = Gatekeeper::new(Self { ca: roots.to_owned(), ..self.clone() });
+        there.and_then(|there| there.admit(&self.chain()?)).is_ok()
     }
 
     pub(crate) fn verify_server(&self, chain: &[CertificateDer<'_>], now: UnixTime) -> Result<(), rustls::Error> {

@@ -1,6 +1,7 @@
 //! What a CA has issued: `issued/SERIAL.crt` beside its key, and `issued/SERIAL.spent` for a token that was used.
 
 use std::{
+    collections::{BTreeMap, BTreeSet},
     fs,
     io::{ErrorKind, Write},
     path::{Path, PathBuf},
@@ -9,7 +10,7 @@ use std::{
 use nodeagent_proto::{Code, Context, Problem, Result, Serial};
 
 use crate::{
-    CertificateFacts, Principal, Role,
+    CertificateFacts, Principal, Revoked, Role,
     files::{read_pem, write_private},
     read_certificates,
 };
@@ -56,6 +57,13 @@ impl Ledger {
             (std::cmp::Reverse(principal.role), principal.name.clone(), facts.not_before, facts.serial.clone())
         });
         Ok(all)
+    }
+
+    /// The nodes whose newest certificate is revoked.
+    pub fn shut_out(&self, revoked: &Revoked) -> Result<BTreeSet<String>> {
+        let nodes = self.list()?.into_iter().filter(|issued| issued.principal.role == Role::Node);
+        let newest: BTreeMap<_, _> = nodes.map(|issued| (issued.principal.name, issued.facts.serial)).collect();
+        Ok(newest.into_iter().filter(|(_, serial)| revoked.contains(serial)).map(|(name, _)| name).collect())
     }
 
     /// The enrolment tokens that were made for a machine.

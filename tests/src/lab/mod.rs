@@ -188,6 +188,16 @@ impl Lab {
         format!("{name}.conf")
     }
 
+    /// Revokes the machines that earlier tests certified and removed, which fleet-wide commands would report.
+    pub fn forget_departed(&self) {
+        self.run(
+            r#"for name in $(nodeagent identity list | awk '$2 ~ /node|enrolling/ && $5 ~ /valid|expiring/ { print $1 }' | sort -u); do
+                 kubectl get node $name || nodeagent identity revoke $name --yes || true
+               done"#,
+        )
+        .ok();
+    }
+
     pub fn get(&self, what: &str) -> Value {
         self.run(&format!("kubectl get {what} -o json")).exits(0).json()
     }

@@ -140,7 +140,7 @@ pub enum IdentityCommand {
         ttl: u64,
     },
     /// Have every agent refuse a certificate, on open connections too
-    #[command(after_help = "Examples: nodeagent identity revoke ci; nodeagent identity revoke --serial 5d1c0e7b")]
+    #[command(after_help = "Examples: nodeagent identity revoke ci; nodeagent identity revoke --serial SERIAL")]
     Revoke(Revoke),
     /// Renew your own certificate, or give the named nodes new keys and certificates
     #[command(after_help = "Examples: nodeagent identity renew; nodeagent identity renew w1")]

@@ -30,13 +30,13 @@ async fn find(nodes: &Nodes, visits: &Visits) -> Result<Vec<Machine>> {
 }
 
 /// No pod outlives the command, not even at Ctrl-C. Those that a killed one left go first.
-async fn leaving_no_pod(visits: Option<&Visits>, names: &[String], work: impl Future<Output = ()>) -> Outcome {
+async fn leaving_no_pod(visits: Option<&Visits>, names: &[String], work: impl Future<Output = Result<()>>) -> Outcome {
     let sweep = async || match visits {
         Some(visits) => visits.sweep(names).await.map_err(Failure::failed),
         None => Ok(()),
     };
     sweep().await?;
-    tokio::select! { () = work => return Ok(()), () = interrupt() => {} }
+    tokio::select! { done = work => return done.map_err(Failure::failed), () = interrupt() => {} }
     sweep().await?;
     let problem = Problem::new(Code::Cancelled, "interrupted").state("some nodes may not be done; no pod is left");
     Err(Failure::new(Exit::Interrupted, problem.remedy("run the same command to finish")))
@@ -69,7 +69,7 @@ fn describe(way: &Result<Way>) -> String {
 /// A node that is down does not keep the agent from the others.
 pub async fn adopt(args: &Adopt, global: &Global, ui: &Ui) -> Outcome {
     let (adopter, machines) = prepare(args, global).await.map_err(Failure::refused)?;
-    let ways = adopter.plan(&machines).await;
+    let ways = adopter.plan(&machines).await.map_err(Failure::refused)?;
     let (mut rows, mut due, mut problems) = (Vec::new(), Vec::new(), Vec::new());
     for (machine, way) in machines.iter().zip(&ways) {
         ui.set_for(&machine.name, "action", describe(way));
@@ -135,6 +135,10 @@ pub async fn uninstall(args: &Uninstall, global: &Global, ui: &Ui) -> Outcome {
         }
         Err(problem) => problems.borrow_mut().push((name.to_owned(), problem)),
     };
-    leaving_no_pod(Some(&visits), &names, visits.uninstall(&names, nodeagent_daemon::BINARY, args.purge, done)).await?;
+    let work = async {
+        visits.uninstall(&names, nodeagent_daemon::BINARY, args.purge, done).await;
+        Ok(())
+    };
+    leaving_no_pod(Some(&visits), &names, work).await?;
     ui.fail_for(problems.into_inner(), |problem| Failure::new(Exit::Failed, problem))
 }

@@ -7,8 +7,8 @@ use nodeagent_fleet::{
     identities::{self, Member, on_each},
     nodes::{self, Summary},
 };
-use nodeagent_pki::{Authority, Identity, Issued, Role, Rotation, USER_DAYS};
-use nodeagent_proto::{Code, Problem, Result, Revocation};
+use nodeagent_pki::{Authority, Identity, Issued, Ledger, Principal, Role, Rotation, USER_DAYS};
+use nodeagent_proto::{Code, Problem, Result, Revocation, Serial};
 
 use super::identity::{announce, known, state_of};
 use crate::{
@@ -28,31 +28,38 @@ fn names<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
     if all.len() > 20 { format!("{shown} and {} more", all.len() - 20) } else { shown }
 }
 
-/// Every Linux node of the cluster, and every machine that --agent names. With --agent there need be no cluster.
+/// Every Linux node of the cluster, every machine that --agent names, and as unreachable, all else that was certified
+/// here. With --agent there need be no kubeconfig.
 async fn whole_fleet(global: &Global, agents: &Agents) -> Result<Vec<Member>> {
-    let mut addresses: BTreeMap<_, _> = agents.addresses.keys().map(|name| (name.clone(), None)).collect();
-    match async { nodes::list(&global.cluster().await?, None).await }.await {
-        Ok(found) => {
-            let linux = found.iter().map(Summary::of).filter(|node| node.operating_system != "windows");
-            addresses.extend(linux.map(|node| (node.name, node.address)));
-        }
-        Err(problem) if addresses.is_empty() => {
-            return Err(problem.remedy("fix that, or name each machine with --agent NAME=ADDRESS"));
-        }
-        Err(problem) => warn(&format!("only the machines that --agent names are reached: {problem}")),
+    let mut members: BTreeMap<_, _> =
+        agents.addresses.keys().map(|name| (name.clone(), agents.client(name, None))).collect();
+    match global.cluster().await {
+        Ok(cluster) => match nodes::list(&cluster, None).await {
+            Ok(found) => {
+                let linux = found.iter().map(Summary::of).filter(|node| node.operating_system != "windows");
+                members
+                    .extend(linux.map(|node| (node.name.clone(), agents.client(&node.name, node.address.as_deref()))));
+            }
+            Err(problem) => drop(members.insert("the cluster's nodes".into(), Err(problem))),
+        },
+        Err(problem) if members.is_empty() => return Err(problem),
+        Err(_) => {}
     }
-    let certified = in_use(&agents.identity)?;
-    let outside = certified
-        .iter()
-        .map(|issued| &issued.principal)
-        .filter(|found| found.role == Role::Node && !addresses.contains_key(&found.name));
-    let outside = names(outside.map(|found| &*found.name));
-    if !outside.is_empty() {
-        warn(&format!(
-            "not reached, since they have a certificate but no Node: {outside}\nadd --agent NAME=ADDRESS for each, or revoke those that are gone"
-        ));
+    for Issued { principal: Principal { role, name, .. }, .. } in in_use(&agents.identity)? {
+        let (detail, cure) = match role {
+            Role::Node => ("it has a certificate, but no Node", format!("add --agent {name}=ADDRESS")),
+            Role::Enrolling => ("it has a token, and has not been enrolled", "adopt it".into()),
+            _ => continue,
+        };
+        let remedy = format!("{cure}, or if it is gone, run `nodeagent identity revoke {name}`");
+        members.entry(name).or_insert(Err(Problem::new(Code::Unreachable, detail).remedy(remedy)));
     }
-    Ok(addresses.into_iter().map(|(name, address)| (name.clone(), agents.client(&name, address.as_deref()))).collect())
+    Ok(members.into_iter().collect())
+}
+
+fn also(problem: Problem, more: &str) -> Problem {
+    let first = problem.remedy.clone().unwrap_or("get it to answer".into());
+    problem.remedy(format!("{first}; {more}"))
 }
 
 fn check_is_admin(own: &Identity) -> Result<()> {
@@ -79,6 +86,14 @@ fn select(args: &Revoke, own: &Identity) -> Result<Vec<(Revocation, String)>> {
     let is_named = |Issued { principal, .. }: &&Issued| {
         Some(&principal.name) == args.name.as_ref() && args.role.is_none_or(|role| role == principal.role)
     };
+    let is_cut_short = |given: &&Serial| {
+        // An outside CA may count from 1, and any short number begins some serial.
+        let (start, whole) = (given.to_string(), all.iter().map(|issued| issued.facts.serial.to_string()));
+        start.len() >= 6 && whole.filter(|whole| *whole != start).any(|whole| whole.starts_with(&start))
+    };
+    if let Some(part) = args.serials.iter().find(is_cut_short) {
+        return Err(Problem::invalid(format!("{part} is only the start of a serial"), "give all of it"));
+    }
     let chosen: Vec<_> = by_serial.chain(all.iter().filter(is_named).map(of)).collect();
     if chosen.is_empty() {
         let detail = format!("no such certificate of {:?} was issued here", args.name.as_deref().unwrap_or_default());
@@ -112,20 +127,17 @@ pub async fn revoke(args: &Revoke, global: &Global, ui: &Ui) -> Outcome {
     revoked.add_to(&home()).map_err(Failure::refused)?;
     ui.set("revoked", chosen.iter().map(|(revocation, _)| revocation).collect::<Vec<_>>());
 
-    // A node whose own certificate is revoked is no longer called, and is not missed.
-    let own = Identity::load(&home()).map_err(Failure::failed)?;
-    let (known, usable) = known(&own).and_then(|known| Ok((known, in_use(&own)?))).map_err(Failure::failed)?;
-    let has =
-        |all: &[Issued], name: &str| all.iter().any(|issued| issued.principal == own.principal.peer(Role::Node, name));
-    members.retain(|(name, _)| has(&usable, name) || !has(&known, name));
     let list = revoked.list();
-    let missed = on_each(&members, async |_, agent| agent.revoke(&list).await).await;
+    let mut missed = on_each(&members, async |_, agent| agent.revoke(&list).await).await;
+    // A machine that has itself been revoked is not missed.
+    let shut_out = Ledger::of(&home()).shut_out(&revoked).map_err(Failure::failed)?;
+    let is_out = |name: &String| shut_out.contains(name) || (args.role.is_none() && Some(name) == args.name.as_ref());
+    members.retain(|(name, _)| !is_out(name));
+    missed.retain(|(name, _)| !is_out(name));
     members.iter().for_each(|(name, _)| ui.set_for(name, "told", !missed.iter().any(|(node, _)| node == name)));
     ui.print(&format!("Revoked on {} of {} nodes.", members.len() - missed.len(), members.len()));
     let state = format!("not told, and still accepting it: {}", names(missed.iter().map(|(name, _)| &**name)));
-    ui.fail_for(missed, |problem| {
-        Failure::new(Exit::Failed, problem.state(state).remedy("run the same command when they answer"))
-    })
+    ui.fail_for(missed, |problem| Failure::new(Exit::Failed, also(problem, "then run the same command").state(state)))
 }
 
 pub async fn renew(changing: &ChangingNodes, global: &Global, ui: &Ui) -> Outcome {
@@ -189,6 +201,7 @@ async fn finish_rotation(members: &[Member], own: &Identity, authority: &Authori
     ui.fail_for(on_each(members, async |_, agent| identities::set_roots(&roots, own, agent).await).await, halfway)?;
     last.save(&home()).map_err(halfway)?;
     ui.print(&format!("The old CA is retired on {} nodes.", members.len()));
+    ui.print(&format!("Give users a copy of {}: until then they still trust it.", home().join("ca.crt").display()));
     Ok(())
 }
 
@@ -242,9 +255,7 @@ pub async fn rotate(args: &Rotate, global: &Global, ui: &Ui) -> Outcome {
         });
         members.retain(|(name, _)| !silent.iter().any(|(node, _)| node == name));
     } else {
-        ui.fail_for(silent, |problem| {
-            Failure::refused(problem.remedy("get every agent to answer, or add --skip-unreachable"))
-        })?;
+        ui.fail_for(silent, |problem| Failure::refused(also(problem, "or add --skip-unreachable")))?;
     }
     if !ui.agree(args.consent)? {
         return Ok(());

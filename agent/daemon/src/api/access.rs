@@ -84,7 +84,10 @@ impl Caller {
     }
 
     pub(crate) fn remote(chain: &[CertificateDer<'static>], address: SocketAddr, gatekeeper: &Gatekeeper) -> Self {
-        let admitted = gatekeeper.admit(chain);
+        // Nobody tells a machine that waits with a token of later revocations, so it waits no longer than the token lasts.
+        let own = &gatekeeper.identity;
+        let is_waiting = own.principal.role == Role::Enrolling;
+        let admitted = if is_waiting { own.check_current() } else { Ok(()) }.and_then(|()| gatekeeper.admit(chain));
         let access = match admitted.as_ref().map(|principal| principal.role) {
             Ok(Role::Viewer) => Access::Viewer,
             Ok(Role::Operator) => Access::Operator,

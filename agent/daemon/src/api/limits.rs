@@ -8,7 +8,7 @@ use std::{
 
 use axum::{
     Extension,
-    body::{Body, to_bytes},
+    body::{Body, Bytes, to_bytes},
     extract::{Request, State},
     http::StatusCode,
     middleware::Next,
@@ -18,6 +18,7 @@ use governor::{DefaultKeyedRateLimiter, Quota};
 use http_body_util::BodyExt;
 use nodeagent_proto::{Code, Problem, Result};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tracing::Instrument;
 
 use super::{Access, Call, Reply, problems::ApiError};
 use crate::{Agent, Limits, lock};
@@ -98,12 +99,25 @@ pub async fn hold(
     request: Request,
     next: Next,
 ) -> Reply<Response> {
-    let place = agent.gates.take(pool, call.caller.access)?;
-    let keep_place = move |frame| {
-        let _held = &place;
-        frame
+    let place = Arc::new(agent.gates.take(pool, call.caller.access)?);
+    // A task of its own, so that hanging up does not free the place while the work goes on.
+    let work = async move {
+        let held = move |data| Bytes::from_owner(Held { data, _place: place.clone() });
+        next.run(request).await.map(|body| Body::new(body.map_frame(move |frame| frame.map_data(&held))))
     };
-    Ok(next.run(request).await.map(|body| Body::new(body.map_frame(keep_place))))
+    Ok(tokio::spawn(work.in_current_span()).await.map_err(Problem::failed)?)
+}
+
+/// Part of an answer. A caller who does not read it keeps its place, and so cannot pile up more.
+struct Held {
+    data: Bytes,
+    _place: Arc<OwnedSemaphorePermit>,
+}
+
+impl AsRef<[u8]> for Held {
+    fn as_ref(&self) -> &[u8] {
+        &self.data
+    }
 }
 
 fn depth(json: &[u8]) -> u32 {

@@ -96,7 +96,8 @@ fn operation_routes() -> Vec<Route> {
             .named("list_operations", "Operations, newest first, or the one with this idempotency key")
             .with::<u32>("query", "limit")
             .with::<String>("query", "key")
-            .gives::<Vec<proto::Operation>>(),
+            .gives::<Vec<proto::Operation>>()
+            .heavy(),
         Route::new("GET /v1/operations/{id}", Viewer, operations::show)
             .named("get_operation", "One operation")
             .with::<String>("path", "id")

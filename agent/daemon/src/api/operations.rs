@@ -30,7 +30,7 @@ pub async fn plan(
     Extension(call): Extension<Arc<Call>>,
     Json(request): Json<OperationRequest>,
 ) -> Reply<Json<Plan>> {
-    call.is_about(&request.intent);
+    call.is_about(&OperationRequest { token: None, plan_digest: None, ..request.clone() });
     call.caller.require(Access::needed_for(&request.intent))?;
     Ok(Json(agent.plan(&request).await?))
 }
@@ -53,7 +53,7 @@ pub async fn submit(
     headers: HeaderMap,
     Json(request): Json<OperationRequest>,
 ) -> Reply<impl IntoResponse> {
-    call.is_about(&request.intent);
+    call.is_about(&OperationRequest { token: None, plan_digest: None, ..request.clone() });
     call.caller.require(Access::needed_for(&request.intent))?;
     let operation = agent.submit(request, header(&headers, "Idempotency-Key")?, &call).await?;
     Ok((StatusCode::ACCEPTED, [(LOCATION, format!("/v1/operations/{}", operation.id))], Json(operation)))

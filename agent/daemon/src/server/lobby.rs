@@ -5,9 +5,9 @@ use std::{
     cmp::Reverse,
     collections::{BTreeMap, HashMap},
     sync::{Arc, Mutex},
-    time::Duration,
 };
 
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use crate::{Limits, lock};
@@ -50,7 +50,7 @@ pub struct Seat {
     peer: String,
     number: u64,
     evicted: CancellationToken,
-    patience: Duration,
+    deadline: Instant,
 }
 
 impl Lobby {
@@ -66,14 +66,14 @@ impl Lobby {
         (seats.count, seats.arrivals) = (seats.count + 1, seats.arrivals + 1);
         let (number, evicted) = (seats.arrivals, self.stopping.child_token());
         seats.taken.entry(peer.clone()).or_default().insert(number, evicted.clone());
-        Seat { seats: self.seats.clone(), peer, number, evicted, patience: self.limits.patience() }
+        Seat { seats: self.seats.clone(), peer, number, evicted, deadline: Instant::now() + self.limits.patience() }
     }
 }
 
 impl Seat {
     /// `None` if time ran out, or the seat was lost.
     pub async fn wait<T>(&self, work: impl Future<Output = T>) -> Option<T> {
-        self.evicted.run_until_cancelled(tokio::time::timeout(self.patience, work)).await?.ok()
+        self.evicted.run_until_cancelled(tokio::time::timeout_at(self.deadline, work)).await?.ok()
     }
 }
 

@@ -6,17 +6,17 @@ mod enrol;
 mod install;
 mod pod;
 
-use std::path::PathBuf;
+use std::{collections::BTreeSet, path::PathBuf};
 
 pub use binary::Binaries;
 use kube::ResourceExt;
-use nodeagent_pki::Authority;
+use nodeagent_pki::{Authority, Ledger};
 use nodeagent_proto::{Code, Problem, Result, Serial, VERSION, Version};
 pub use pod::Visits;
 
 use crate::{
     Agents, for_each,
-    nodes::{Node, Summary},
+    nodes::{self, Node, Summary},
 };
 
 /// Each holds a stream through the apiserver.
@@ -79,7 +79,7 @@ impl Adopter {
         self.binaries.built_for(machine.info().map_or("", |info| &info.architecture))
     }
 
-    async fn choose(&self, machine: &Machine) -> Result<Way> {
+    async fn choose(&self, machine: &Machine, shut_out: &BTreeSet<String>) -> Result<Way> {
         let (name, by_pod) = (&machine.name, self.visits.as_ref().zip(machine.node.as_ref()));
         if machine.is_windows() {
             return Ok(Way::Leave("skipped: it runs Windows".into()));
@@ -101,6 +101,10 @@ impl Adopter {
                 };
                 match (token, by_pod) {
                     (Some(Ok(token)), _) => return self.authority().map(|_| Way::Token(token)),
+                    (_, Some(_)) if shut_out.contains(name) && !self.force => {
+                        let remedy = "if the node can be trusted again, give it a new one with --force";
+                        return Err(Problem::blocked("its certificate has been revoked", remedy));
+                    }
                     (_, Some(_)) => drop(self.authority()?),
                     (Some(Err(problem)), None) => return Err(problem),
                     (None, None) => {
@@ -119,15 +123,18 @@ impl Adopter {
     }
 
     /// What each machine needs, or why it cannot be adopted. Changes nothing.
-    pub async fn plan(&self, machines: &[Machine]) -> Vec<Result<Way>> {
-        for_each(machines, CHECKS_AT_ONCE, async |machine| self.choose(machine).await).await
+    pub async fn plan(&self, machines: &[Machine]) -> Result<Vec<Result<Way>>> {
+        let shut_out = Ledger::of(&self.home).shut_out(&self.agents.identity.revoked)?;
+        Ok(for_each(machines, CHECKS_AT_ONCE, async |machine| self.choose(machine, &shut_out).await).await)
     }
 
-    async fn adopt(&self, machine: &Machine, way: &Way) -> Result<String> {
+    async fn adopt(&self, machine: &Machine, way: &Way, shared: &BTreeSet<String>) -> Result<String> {
         let by_pod = self.visits.as_ref().zip(machine.node.as_ref());
         match (way, by_pod) {
             (Way::Token(token), _) => self.enrol(&machine.name, machine.address().as_deref(), token).await?,
-            (Way::Pod(_), Some((visits, node))) => self.install(visits, node, self.binary_for(machine)?).await?,
+            (Way::Pod(_), Some((visits, node))) => {
+                self.install(visits, node, self.binary_for(machine)?, shared).await?
+            }
             _ => {}
         }
         let version = self.running_version(machine).await.map_err(|problem| {
@@ -146,8 +153,16 @@ impl Adopter {
     }
 
     /// Tells `done` each machine's agent version, or its failure, which stops no other.
-    pub async fn run(&self, due: &[(&Machine, &Way)], done: impl Fn(&str, Result<String>)) {
-        for_each(due, PODS_AT_ONCE, async |(machine, way)| done(&machine.name, self.adopt(machine, way).await)).await;
+    pub async fn run(&self, due: &[(&Machine, &Way)], done: impl Fn(&str, Result<String>)) -> Result<()> {
+        let shared = match &self.visits {
+            Some(visits) => install::shared_addresses(&nodes::list(&visits.cluster, None).await?),
+            None => BTreeSet::new(),
+        };
+        for_each(due, PODS_AT_ONCE, async |(machine, way)| {
+            done(&machine.name, self.adopt(machine, way, &shared).await)
+        })
+        .await;
+        Ok(())
     }
 }
 
