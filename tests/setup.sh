@@ -31,8 +31,6 @@ build_lab_and_agent() {
 install_api_tools() {
   local venv=${NODEAGENT_BINARY%/*}/python
   cmp -s tests/api/requirements.txt "$venv/requirements.txt" && return
-  need python3:python3
-  python3 -c 'import ensurepip' 2>/dev/null || need python3-venv:python3-venv
   python3 -m venv --clear "$venv"
   "$venv/bin/pip" install -q --disable-pip-version-check -r tests/api/requirements.txt
   cp tests/api/requirements.txt "$venv"

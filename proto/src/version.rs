@@ -26,6 +26,11 @@ impl Version {
     pub fn series(self) -> (u32, u32) {
         (self.major, self.minor)
     }
+
+    /// Whether a kubelet of this series is more than the three minors behind that this apiserver supports.
+    pub fn has_outrun(self, (major, minor): (u32, u32)) -> bool {
+        (major, minor.saturating_add(3)) < self.series()
+    }
 }
 
 impl fmt::Display for Version {

@@ -106,7 +106,7 @@ fn operation_routes() -> Vec<Route> {
             .named("stream_events", "Server-sent events, each an Event, until the operation ends or parks")
             .with::<String>("path", "id")
             .with::<u32>("header", "Last-Event-ID")
-            .answers::<String>(200, "text/event-stream")
+            .answers::<openapi::StreamedEvent>(200, "text/event-stream")
             .streams(),
         Route::new("POST /v1/operations/{id}/resume", Operator, operations::resume)
             .named("resume_operation", "Carry on with a parked operation; needs its intent's role")

@@ -5,7 +5,10 @@ use std::borrow::Cow;
 
 use nodeagent_proto::{DEFAULT_PORT, Event, ProblemDocument, VERSION};
 use schemars::{
-    JsonSchema, Schema, SchemaGenerator, generate::SchemaSettings, json_schema, transform::RecursiveTransform,
+    JsonSchema, Schema, SchemaGenerator,
+    generate::SchemaSettings,
+    json_schema,
+    transform::{RecursiveTransform, ReplaceBoolSchemas},
 };
 use serde_json::{Map, Value, json};
 
@@ -26,6 +29,20 @@ impl JsonSchema for Bytes {
 
     fn json_schema(_: &mut SchemaGenerator) -> Schema {
         json_schema!({"type": "string", "format": "binary"})
+    }
+}
+
+/// One message of an event stream.
+pub struct StreamedEvent;
+
+impl JsonSchema for StreamedEvent {
+    fn schema_name() -> Cow<'static, str> {
+        "StreamedEvent".into()
+    }
+
+    fn json_schema(types: &mut SchemaGenerator) -> Schema {
+        let data = json!({"type": "string", "contentMediaType": "application/json", "contentSchema": types.subschema_for::<Event>()});
+        json_schema!({"type": "object", "required": ["id", "data"], "properties": {"id": {"type": "string"}, "data": data}})
     }
 }
 
@@ -92,12 +109,13 @@ fn operation(route: &Route, types: &mut SchemaGenerator) -> Value {
 
 pub fn openapi() -> String {
     let settings = SchemaSettings::draft2020_12().with(|settings| settings.definitions_path = SCHEMAS.into());
-    let (mut types, mut paths) = (settings.with_transform(RecursiveTransform(simplify)).into_generator(), json!({}));
+    let mut no_booleans = ReplaceBoolSchemas::default();
+    no_booleans.skip_additional_properties = true;
+    let settings = settings.with_transform(RecursiveTransform(simplify)).with_transform(no_booleans);
+    let (mut types, mut paths) = (settings.into_generator(), json!({}));
     for route in routes() {
         paths[route.path][route.method.to_lowercase()] = operation(&route, &mut types);
     }
-    // No route's answer is one, but the event stream is made of them.
-    types.subschema_for::<Event>();
     let problem = types.subschema_for::<ProblemDocument>();
     let mut schemas = types.take_definitions(true);
     name_intents(&mut schemas);

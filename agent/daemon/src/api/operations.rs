@@ -85,7 +85,7 @@ pub async fn events(
     Path(id): Path<String>,
     headers: HeaderMap,
 ) -> Reply<impl IntoResponse> {
-    let sent = header(&headers, "Last-Event-ID")?.map_or(Ok(0), str::parse::<usize>);
+    let sent = header(&headers, "Last-Event-ID")?.map_or(Ok(0), |id| id.parse::<u32>().map(|id| id as usize));
     let sent =
         sent.map_err(|_| Problem::invalid("Last-Event-ID is not a number", "send the id of the last event received"))?;
     agent.operation(&id)?;

@@ -128,7 +128,7 @@ pub fn skew(evidence: &Evidence) -> Vec<Found> {
     };
     let (how, remedy) = if kubelet.series() > cluster.series() {
         ("a newer minor than", "upgrade the control plane first, or pin an older version")
-    } else if kubelet.minor + 3 < cluster.minor {
+    } else if cluster.has_outrun(kubelet.series()) {
         (
             "over three minors behind",
             "bring it up with `nodeagent upgrade --strategy rejoin`, or before a join with `nodeagent packages pin`",

@@ -21,10 +21,6 @@ fn restart_cni_pods(evidence: &Evidence) -> impl Iterator<Item = Cure> {
     evidence.pods.iter().flatten().filter(|pod| pod.writes_cni_config).map(|pod| Cure::RestartPod(pod.name.clone()))
 }
 
-fn is_called_by(owner: &Owner, config: &Config) -> bool {
-    config.plugins.iter().any(|plugin| owner.plugins.contains(&&**plugin))
-}
-
 /// Known only where the node's pods are.
 fn lacks_daemon(evidence: &Evidence, owner: &Owner) -> bool {
     let daemonsets: Vec<_> = evidence.pods.iter().flatten().filter_map(|pod| pod.daemonset.as_deref()).collect();
@@ -49,7 +45,7 @@ fn fault(evidence: &Evidence, config: &Config) -> Option<String> {
     // A CNI may run outside pods, so a missing daemon counts only where another CNI's is present.
     let has_cni_pod = restart_cni_pods(evidence).next().is_some();
     let abandoned =
-        OWNERS.iter().find(|owner| has_cni_pod && is_called_by(owner, config) && lacks_daemon(evidence, owner));
+        OWNERS.iter().find(|owner| has_cni_pod && owner.is_called_by(config) && lacks_daemon(evidence, owner));
     missing_plugin(evidence, config)
         .or(abandoned.map(|owner| format!("belongs to {}, which has no pod on this node", owner.name)))
 }
@@ -172,7 +168,7 @@ pub fn rival_links(evidence: &Evidence) -> Vec<Found> {
     let Some(config) = intended(evidence) else { return Vec::new() };
     let look = |owner: &Owner| {
         let links: Vec<_> = evidence.links.iter().filter(|link| owner.has_link(link)).cloned().collect();
-        (!links.is_empty() && !is_called_by(owner, &config) && lacks_daemon(evidence, owner)).then(|| {
+        (!links.is_empty() && !owner.is_called_by(&config) && lacks_daemon(evidence, owner)).then(|| {
             let seen = format!(
                 "{} does not run here, but has left {}, which can hold the VXLAN port and routes",
                 owner.name,

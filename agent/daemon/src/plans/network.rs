@@ -33,9 +33,7 @@ impl Planner<'_> {
             return Ok(Vec::new());
         };
         let winner = cni::configs(&host.paths.cni_configs())?.into_iter().next();
-        let owner = winner.and_then(|config| {
-            OWNERS.iter().find(|owner| config.plugins.iter().any(|plugin| owner.plugins.contains(&&**plugin)))
-        });
+        let owner = winner.and_then(|config| OWNERS.iter().find(|owner| owner.is_called_by(&config)));
         let daemonsets: Vec<_> = pods.iter().filter_map(|pod| pod.daemonset.as_deref()).collect();
         if let Some(owner) =
             owner.filter(|owner| !owner.is_run_by(&daemonsets) && !pods.iter().any(|pod| pod.writes_cni_config))

@@ -34,7 +34,7 @@ pub async fn plan_rollback(cluster: &Cluster, agents: &Agents, name: &str, care:
     let version = version.ok_or_else(|| Problem::failed(format!("the earlier version of {name} is not known")))?;
     let apiserver = cluster.version().await?;
     // A failed upgrade may always go back to where it began.
-    if earlier.is_none() && version.minor + 3 < apiserver.minor {
+    if earlier.is_none() && apiserver.has_outrun(version.series()) {
         let detail = format!("the restore point has {version}, over three minors behind the apiserver's {apiserver}");
         return Err(Problem::blocked(detail, "use `nodeagent upgrade --to VERSION` instead"));
     }

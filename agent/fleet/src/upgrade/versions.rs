@@ -10,7 +10,7 @@ pub fn check_target(target: Series, cluster: Version) -> Result<()> {
     if target > cluster.series() {
         let detail = format!("{major}.{minor} is a newer minor than the apiserver, which runs {cluster}");
         Err(Problem::blocked(detail, format!("upgrade the control plane first, or {choose}")))
-    } else if major != cluster.major || minor + 3 < cluster.minor {
+    } else if cluster.has_outrun(target) {
         Err(Problem::blocked(
             format!("{major}.{minor} is over three minors behind the apiserver, which runs {cluster}"),
             choose,

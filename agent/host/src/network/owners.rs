@@ -134,6 +134,10 @@ impl Owner {
         LINKS.is_match(link) && any_of(std::slice::from_ref(self), |owner| owner.links).is_match(link)
     }
 
+    pub fn is_called_by(&self, config: &super::cni::Config) -> bool {
+        config.plugins.iter().any(|plugin| self.plugins.contains(&&**plugin))
+    }
+
     pub fn is_run_by(&self, daemonsets: &[&str]) -> bool {
         let known = any_of(std::slice::from_ref(self), |owner| owner.daemons);
         daemonsets.iter().any(|name| known.is_match(name))
