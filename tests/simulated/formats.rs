@@ -2,7 +2,7 @@
 
 use std::{fs, path::PathBuf};
 
-use nodeagent_daemon::{Config, RestorePoint};
+use nodeagent_daemon::{AuditLog, Config, Limits, RestorePoint};
 use nodeagent_engine::Store;
 use nodeagent_fleet::upgrade::Record;
 use nodeagent_host::{
@@ -10,8 +10,8 @@ use nodeagent_host::{
     network::Manifest,
     packages::{Apt, Packages},
 };
-use nodeagent_pki::{Authority, Identity, Role};
-use nodeagent_proto::{Code, State};
+use nodeagent_pki::{Authority, Identity, Ledger, Revoked, Role};
+use nodeagent_proto::{AuditChain, Code, State};
 use serde_json::{Value, json};
 
 pub fn fixture(name: &str) -> PathBuf {
@@ -80,4 +80,44 @@ fn identities_and_configuration_open() {
     let issued = Authority::load(home.path()).unwrap().issue_user("later", Role::Viewer, 1).unwrap();
     assert_eq!(issued.principal.fleet, node.principal.fleet);
     assert_eq!(Config::load(&fixture("config.toml")).unwrap().listen, Some("192.0.2.11:10280".parse().unwrap()));
+}
+
+#[test]
+fn an_audit_log_opens_intact_and_carries_on() {
+    let dir = tempfile::tempdir().unwrap();
+    fs::copy(fixture("audit.db"), dir.path().join("audit.db")).unwrap();
+    let log = AuditLog::at(dir.path().join("audit.db"));
+    let shown: Value = serde_json::from_slice(&fs::read(fixture("audit.json")).unwrap()).unwrap();
+    assert!(shown["records"].as_array().unwrap().len() > 5 && is_within(&shown, &json!(log.read(100).unwrap())));
+
+    log.append(AuditChain::Changes, Default::default()).unwrap();
+    let chains = log.read(0).unwrap().chains;
+    assert!(chains.len() == 2 && chains.iter().all(|chain| chain.damage.is_none()), "{chains:?}");
+}
+
+#[test]
+fn a_ledger_revocations_and_a_token_open() {
+    let (issued, revoked) =
+        (Ledger::of(&fixture("ledger")).list().unwrap(), Revoked::load(&fixture("ledger")).unwrap());
+    let find = |name: &str, role| {
+        issued.iter().find(|issued| issued.principal.name == name && issued.principal.role == role).unwrap()
+    };
+    assert!(revoked.contains(&find("ci", Role::Operator).facts.serial));
+    assert!(!revoked.contains(&find("admin", Role::Admin).facts.serial));
+
+    let token = Identity::from_token(&fs::read_to_string(fixture("enrolment-token")).unwrap()).unwrap();
+    let recorded = find("w3", Role::Enrolling);
+    assert!(recorded.is_spent && recorded.facts.serial == token.serial && token.revoked == revoked);
+}
+
+#[test]
+fn the_limits_in_the_manual_are_the_defaults_and_can_all_be_set() {
+    let table = include_str!("../../docs/security.md").split_once("## Limits").unwrap().1;
+    let rows = table.lines().filter(|line| line.starts_with("| `")).map(|row| row.split('|').collect::<Vec<_>>());
+    let settings: Vec<_> = rows.map(|cells| format!("{}={}", cells[1].replace('`', ""), cells[2])).collect();
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(file.path(), format!("[limits]\n{}", settings.join("\n"))).unwrap();
+    let defaults = format!("{:?}", Limits::default());
+    assert_eq!(format!("{:?}", Config::load(file.path()).unwrap().limits), defaults);
+    assert_eq!(settings.len(), defaults.matches(':').count());
 }
