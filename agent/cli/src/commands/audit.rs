@@ -23,7 +23,7 @@ fn verdict(node: &str, ChainState { chain, records, head, damage }: &ChainState)
     match damage {
         Some(damage) => format!("{node}: the chain of {chain} is BROKEN: {damage}\n"),
         None if *records == 0 => format!("{node}: no {chain}\n"),
-        None => format!("{node}: the chain of {chain} is intact, at {records} records and hash {head}\n"),
+        None => format!("{node}: the chain of {chain} is intact, at length {records} and hash {head}\n"),
     }
 }
 

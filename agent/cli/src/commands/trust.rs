@@ -119,7 +119,7 @@ pub async fn revoke(args: &Revoke, global: &Global, ui: &Ui) -> Outcome {
     };
     let (chosen, mut members, mut revoked) = prepare.await.map_err(Failure::refused)?;
     let steps: Vec<_> = chosen.iter().map(|(_, line)| format!("Revoke {line}")).collect();
-    ui.preview_steps(&format!("revoke for good, on {} nodes", members.len()), &steps);
+    ui.preview_steps("revoke for good, on every node", &steps);
     if !ui.agree(args.consent)? {
         return Ok(());
     }
