@@ -50,7 +50,8 @@ fn the_manuals_rejoin_works_with_curl_and_other_clients_drive_the_node() {
 #[test]
 #[ignore = "takes a whole core for minutes; `tests/run --sweep` runs it"]
 fn schemathesis_finds_no_server_error_and_no_schema_mismatch() {
-    let lab = Lab::with_worker("1.32.3");
+    let mut lab = Lab::with_worker("1.32.3");
+    let _alone = lab.take_all_cores();
     // With no default route, none of the addresses that it makes up can be dialled.
     lab.on("w1", "ip route del default").ok();
     let checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_headers_conformance,\

@@ -12,7 +12,7 @@ use std::{
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
     sync::{
-        Mutex, OnceLock, PoisonError,
+        Mutex, OnceLock, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard,
         atomic::{AtomicU32, Ordering},
     },
     time::{Duration, Instant},
@@ -33,7 +33,7 @@ pub fn source(path: &str) -> String {
     format!("{}/../{path}", env!("CARGO_MANIFEST_DIR"))
 }
 
-/// An example, or one of the Python tools that `tests/run` installs beside the binary.
+/// Something that `tests/run` makes beside the binary: an example, a Python tool, the release build.
 pub fn built(path: &str) -> String {
     let path = binary().with_file_name(path);
     assert!(path.exists(), "{} is missing; `tests/run` makes it", path.display());
@@ -75,6 +75,8 @@ struct Cluster {
 }
 
 static IDLE: Mutex<Vec<Cluster>> = Mutex::new(Vec::new());
+/// Shared by every loan, unless one takes it whole.
+static CORES: RwLock<()> = RwLock::new(());
 
 impl Cluster {
     fn start(w1: Option<&str>) -> Self {
@@ -108,15 +110,17 @@ impl Drop for Cluster {
 /// One test's loan of a cluster.
 pub struct Lab {
     cluster: Option<Cluster>,
+    share_of_cores: Option<RwLockReadGuard<'static, ()>>,
     /// For the test's own files on the operator's side, where commands start.
     pub dir: tempfile::TempDir,
 }
 
 impl Lab {
     fn borrow(w1: Option<&str>) -> Self {
+        let share_of_cores = Some(CORES.read().unwrap_or_else(PoisonError::into_inner));
         let idle = IDLE.lock().unwrap_or_else(PoisonError::into_inner).pop();
         let cluster = idle.unwrap_or_else(|| Cluster::start(w1));
-        Self { cluster: Some(cluster), dir: tempfile::tempdir().expect("making a directory") }
+        Self { cluster: Some(cluster), share_of_cores, dir: tempfile::tempdir().expect("making a directory") }
     }
 
     /// `cp` and `w2`.
@@ -140,6 +144,12 @@ impl Lab {
         }
         lab.wait_for_pod_network("w1");
         lab
+    }
+
+    /// Waits for the other tests and keeps them waiting, since judged runs beside a heavy load would lose requests.
+    pub fn take_all_cores(&mut self) -> RwLockWriteGuard<'static, ()> {
+        self.share_of_cores = None;
+        CORES.write().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn create_w1(&self, version: &str) {
