@@ -3,18 +3,29 @@
 
 use std::{
     fs,
+    io::ErrorKind,
     os::unix::fs::{MetadataExt, PermissionsExt, lchown, symlink},
     path::{Path, PathBuf},
 };
 
-use nodeagent_proto::{Context, Result};
-use walkdir::WalkDir;
+use nodeagent_proto::{Context, Problem, Result};
+use walkdir::{DirEntry, WalkDir};
 
 use crate::{Paths, files};
 
 /// What the kubelet rebuilds by itself, or what holds volumes.
 const KUBELET_STATE: [&str; 7] =
     ["pods", "plugins", "plugins_registry", "device-plugins", "pod-resources", "checkpoints", "image_manager"];
+
+/// The files, links and directories of a walk, without those that go while it is under way.
+pub(crate) fn copyable(top: &Path, walk: impl Iterator<Item = walkdir::Result<DirEntry>>) -> Result<Vec<PathBuf>> {
+    let is_wanted = |entry: &walkdir::Result<DirEntry>| match entry {
+        Ok(entry) => entry.file_type().is_file() || entry.file_type().is_dir() || entry.file_type().is_symlink(),
+        Err(error) => error.io_error().is_none_or(|error| error.kind() != ErrorKind::NotFound),
+    };
+    let found: walkdir::Result<_> = walk.filter(is_wanted).map(|entry| entry.map(DirEntry::into_path)).collect();
+    found.context(format!("listing {}", top.display()))
+}
 
 /// Files, links and directories worth keeping, relative to the root. Never looks into one of `mounts`.
 fn entries(paths: &Paths, mounts: &[PathBuf]) -> Result<Vec<PathBuf>> {
@@ -30,19 +41,20 @@ fn entries(paths: &Paths, mounts: &[PathBuf]) -> Result<Vec<PathBuf>> {
             continue;
         }
         let walk = WalkDir::new(&top).min_depth(top.is_dir().into()).sort_by_file_name().into_iter();
-        for entry in walk.filter_entry(|entry| !is_state(entry.path()) && !mounts.iter().any(|m| m == entry.path())) {
-            let entry = entry.context(format!("listing {}", top.display()))?;
-            let kind = entry.file_type();
-            if kind.is_file() || kind.is_dir() || kind.is_symlink() {
-                found.push(entry.path().strip_prefix(paths.root()).unwrap_or(entry.path()).to_owned());
-            }
-        }
+        let walk = walk.filter_entry(|entry| !is_state(entry.path()) && !mounts.iter().any(|m| m == entry.path()));
+        found.extend(copyable(&top, walk)?.iter().map(|path| path.strip_prefix(paths.root()).unwrap_or(path).into()));
     }
     Ok(found)
 }
 
 /// Copies one file, link or empty directory with its owner and mode, replacing what is there in one step.
 pub fn copy_entry(from: &Path, to: &Path) -> Result<()> {
+    let missing = || Problem::failed(format!("copying {} to {}: it does not exist", from.display(), to.display()));
+    copy_if_present(from, to)?.then_some(()).ok_or_else(missing)
+}
+
+/// For the live machine, where pods and the kubelet rename and delete their files at any time. Says whether it copied.
+pub fn copy_if_present(from: &Path, to: &Path) -> Result<bool> {
     let dir = to.parent().unwrap_or(to);
     files::make_dir(dir, 0o755)?;
     let draft = dir.join(".nodeagent-draft");
@@ -59,8 +71,8 @@ pub fn copy_entry(from: &Path, to: &Path) -> Result<()> {
         }
         fs::rename(&draft, to)
     };
-    copy().context(format!("copying {} to {}", from.display(), to.display()))?;
-    files::sync(dir)
+    let copied = files::unless_missing(copy()).context(format!("copying {} to {}", from.display(), to.display()))?;
+    files::sync(dir).map(|()| copied.is_some())
 }
 
 fn is_same(archived: &Path, live: &Path) -> bool {
@@ -72,7 +84,13 @@ fn is_same(archived: &Path, live: &Path) -> bool {
 }
 
 pub fn capture(from: &Paths, mounts: &[PathBuf], to: &Paths) -> Result<()> {
-    entries(from, mounts)?.iter().try_for_each(|entry| copy_entry(&from.join(entry), &to.join(entry)))
+    // Twice, so that a file that was renamed between the listing and its copy is found under its new name.
+    for _ in 0..2 {
+        for entry in entries(from, mounts)?.iter().filter(|entry| to.join(entry).symlink_metadata().is_err()) {
+            copy_if_present(&from.join(entry), &to.join(entry))?;
+        }
+    }
+    Ok(())
 }
 
 /// The archived entries that `live` lacks or has with other content, relative to the root.
@@ -114,5 +132,30 @@ mod tests {
         assert_eq!(names, ["pki", "seccomp"]);
         assert_eq!(fs::read_to_string(live.follow("/var/lib/kubelet/pki/current.pem")).unwrap(), "pki/client-1.pem");
         assert_eq!(fs::metadata(live.kubelet_dir().join("seccomp/app.json")).unwrap().mode() & 0o777, 0o640);
+    }
+
+    #[test]
+    fn files_that_a_pod_renames_or_deletes_meanwhile_fail_no_capture() {
+        let dir = tempfile::tempdir().unwrap();
+        let live = Paths::at(dir.path().join("live"));
+        let at = |name: &str| live.cni_configs().join(name);
+        files::write(&at("10-net.conflist"), "config", 0o644).unwrap();
+        let capture_often = || {
+            for round in 0..200 {
+                let archive = Paths::at(dir.path().join(round.to_string()));
+                capture(&live, &[], &archive).unwrap();
+                sync(&live, &[]).unwrap();
+                assert_eq!(fs::read_to_string(archive.cni_configs().join("10-net.conflist")).unwrap(), "config");
+            }
+        };
+        std::thread::scope(|scope| {
+            let capturing = scope.spawn(capture_often);
+            while !capturing.is_finished() {
+                fs::create_dir(at("scratch")).unwrap();
+                fs::write(at(".new"), "config").unwrap();
+                fs::rename(at(".new"), at("10-net.conflist")).unwrap();
+                fs::remove_dir(at("scratch")).unwrap();
+            }
+        });
     }
 }

@@ -10,7 +10,7 @@ use std::{
 use nodeagent_proto::{Context, Result, without_bom};
 use serde::de::DeserializeOwned;
 
-fn unless_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+pub(crate) fn unless_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
         other => other.map(Some),

@@ -92,8 +92,8 @@ impl Machine {
     fn set_aside(&self, file: &std::path::Path) -> nodeagent_proto::Result<PathBuf> {
         let all = self.state.backups().join("fixes");
         let copy = all.join(&self.stamp).join(files::name_of(file));
-        if copy.symlink_metadata().is_err() && file.symlink_metadata().is_ok() {
-            archive::copy_entry(file, &copy)?;
+        if copy.symlink_metadata().is_err() {
+            archive::copy_if_present(file, &copy)?;
         }
         files::prune(&all, crate::state::KEPT_BACKUPS).map(|()| copy)
     }

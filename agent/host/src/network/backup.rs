@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use nodeagent_proto::{Context, Problem, Result};
+use nodeagent_proto::{Problem, Result};
 use serde::{Deserialize, Serialize};
 use walkdir::WalkDir;
 
@@ -10,7 +10,12 @@ use super::{
     Configs, iptables, owners,
     survey::{Leftover, ask, foreign_networks, survey},
 };
-use crate::{Paths, archive::copy_entry, command::Command, files};
+use crate::{
+    Paths,
+    archive::{copy_if_present, copyable},
+    command::Command,
+    files,
+};
 
 const FORMAT_VERSION: u32 = 1;
 
@@ -37,12 +42,9 @@ impl Manifest {
 }
 
 fn copy_tree(from: &Path, to: &Path) -> Result<()> {
-    for entry in WalkDir::new(from).follow_root_links(false) {
-        let entry = entry.context(format!("listing {}", from.display()))?;
-        let (kind, inside) = (entry.file_type(), entry.path().strip_prefix(from).unwrap_or(entry.path()));
-        if kind.is_file() || kind.is_dir() || kind.is_symlink() {
-            copy_entry(entry.path(), &to.components().chain(inside.components()).collect::<PathBuf>())?;
-        }
+    for path in copyable(from, WalkDir::new(from).follow_root_links(false).into_iter())? {
+        let inside = path.strip_prefix(from).unwrap_or(&path);
+        copy_if_present(&path, &to.components().chain(inside.components()).collect::<PathBuf>())?;
     }
     Ok(())
 }
@@ -66,10 +68,11 @@ pub async fn save(paths: &Paths, backup: &Path) -> Result<()> {
             }
             Leftover::File(path) => {
                 let relative = path.strip_prefix(paths.root()).unwrap_or(&path);
-                // A pod that is ending takes its own files away meanwhile.
-                match copy_tree(&path, &backup.join("files").join(relative)) {
-                    Err(_) if path.starts_with(paths.cni_state()) => {}
-                    copied => copied.map(|()| manifest.files.push(relative.into()))?,
+                let copy = backup.join("files").join(relative);
+                copy_tree(&path, &copy)?;
+                // A pod that is ending may have taken it away meanwhile.
+                if copy.symlink_metadata().is_ok() {
+                    manifest.files.push(relative.into());
                 }
             }
             _ => {}
