@@ -218,14 +218,14 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let log = AuditLog::at(dir.path().join("audit.db"));
         for number in 0..count {
-            log.append(chain, AuditEntry { caller: format!("c{number}"), ..AuditEntry::default() }).unwrap();
+            log.append(chain, AuditEntry { caller: format!("user{number}"), ..AuditEntry::default() }).unwrap();
         }
         (log, dir)
     }
 
     #[test]
     fn every_way_of_editing_it_shows() {
-        let forged = "UPDATE records SET record = replace(record, 'c2', 'cX') WHERE seq = 3";
+        let forged = "UPDATE records SET record = replace(record, 'user2', 'userX') WHERE seq = 3";
         for (edit, rehash, verdict) in [
             (forged, false, "record 3 has been altered"),
             (forged, true, "record 3 is not the one"),
