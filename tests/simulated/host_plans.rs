@@ -143,3 +143,13 @@ async fn every_fault_in_every_host_plan_is_survived() {
         "a step is in no plan here"
     );
 }
+
+#[tokio::test]
+async fn a_container_that_is_just_starting_only_delays_the_removal_of_its_pod() {
+    for kind in ["fix", "reset"] {
+        let world = HostWorld::new(kind).await;
+        world.machine.parts().container_is_starting = true;
+        assert_eq!(world.command(&Faults::default()).await.unwrap().1.state, State::Succeeded, "{kind}");
+        assert!(!world.machine.parts().container_is_starting, "{kind} removed no pod");
+    }
+}

@@ -28,6 +28,8 @@ pub struct Parts {
     pub kubelet: Option<(Version, Timestamp)>,
     pub kubelet_enabled: bool,
     pub pod_runs: bool,
+    /// Makes the runtime refuse the next removal.
+    pub container_is_starting: bool,
     pub volume_is_mounted: bool,
     pub volume_was_deleted: bool,
     /// Rules and links that no running pod would write again.

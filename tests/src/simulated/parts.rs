@@ -174,6 +174,9 @@ impl Runtime for SimulatedMachine {
 
     async fn remove_pod(&self, _: &str, _: &Pod) -> Result<()> {
         let mut parts = self.parts();
+        if std::mem::take(&mut parts.container_is_starting) {
+            return Err(Problem::failed("container is in starting state, can't be removed"));
+        }
         parts.pod_runs = parts.kubelet.is_some();
         Ok(())
     }

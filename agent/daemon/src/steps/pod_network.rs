@@ -8,7 +8,7 @@ use nodeagent_proto::{Effect, Problem, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{DONE, MINUTE, Machine, patiently};
+use super::{DONE, MINUTE, Machine, patiently, reset::REMOVAL_LIMIT};
 
 #[derive(Serialize, Deserialize)]
 pub struct RemoveLinks {
@@ -129,7 +129,13 @@ impl Action for RestartPods {
         super::service::wait_for_runtime(host, &socket, notes).await?;
         let mut pods = host.runtime.pods(&socket).await?;
         pods.retain(|pod| self.pods.contains(&pod.name));
-        futures::future::try_join_all(pods.iter().map(|pod| host.runtime.remove_pod(&socket, pod))).await?;
+        // By id, so that a second try spares the sandboxes that the kubelet has made since.
+        let remove = || async {
+            let mut left = host.runtime.pods(&socket).await?;
+            left.retain(|pod| pods.iter().any(|chosen| chosen.id == pod.id));
+            futures::future::try_join_all(left.iter().map(|pod| host.runtime.remove_pod(&socket, pod))).await
+        };
+        patiently(REMOVAL_LIMIT, notes, remove).await?;
         DONE
     }
 }

@@ -11,13 +11,21 @@ use serde_json::json;
 use super::{
     DONE, MINUTE, Machine,
     join::ProveToken,
+    patiently,
     service::{stop_kubelet, wait_for_runtime},
 };
+
+/// A runtime refuses to remove a container that it is just starting or removing for the kubelet.
+pub const REMOVAL_LIMIT: Duration = Duration::from_secs(20);
 
 /// Stops the kubelet and every pod but a control plane's own.
 pub async fn remove_pods(host: &Host, socket: &str, notes: &Notes) -> Result<()> {
     wait_for_runtime(host, socket, notes).await?;
     stop_kubelet(host).await?;
+    patiently(REMOVAL_LIMIT, notes, || remove_pods_once(host, socket, notes)).await
+}
+
+async fn remove_pods_once(host: &Host, socket: &str, notes: &Notes) -> Result<()> {
     let removable =
         async || Ok::<_, Problem>(host.runtime.pods(socket).await?.into_iter().filter(|pod| !pod.is_control_plane));
     let pods: Vec<_> = removable().await?.collect();
