@@ -1,23 +1,11 @@
 # shellcheck shell=bash
-# Sourced from the top of the repository: installs what building needs on a fresh Debian or Ubuntu machine.
+# Sourced from the top of the repository.
 
-AS_ROOT=()
-[ "$(id -u)" = 0 ] || AS_ROOT=(sudo --preserve-env env "PATH=$PATH")
-
-# Arguments are COMMAND:PACKAGE.
-need() {
-  local pair missing=()
-  for pair in "$@"; do command -v "${pair%:*}" >/dev/null || missing+=("${pair#*:}"); done
-  [ ${#missing[@]} != 0 ] || return 0
-  command -v apt-get >/dev/null || { echo "the lab needs Debian or Ubuntu; missing: ${missing[*]}" >&2; exit 1; }
-  "${AS_ROOT[@]}" sh -c "apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq ${missing[*]}" >/dev/null
-}
-
-need cc:build-essential curl:curl
-PATH=$PATH:$HOME/.cargo/bin
-command -v cargo >/dev/null || curl --proto =https -fsS https://sh.rustup.rs | sh -s -- -y -q --no-modify-path
+# shellcheck source=packaging/tools.sh
+. packaging/tools.sh
 NODEAGENT_BINARY=$(realpath -m "${CARGO_TARGET_DIR:-target}/debug/nodeagent")
 export NODEAGENT_BINARY
+FOR_WINDOWS=(--target x86_64-pc-windows-gnu --package nodeagent --package nodeagent-stand-in --bins --example stand-in)
 
 # Side by side: one mostly downloads, the other compiles.
 build_lab_and_agent() {
@@ -27,11 +15,10 @@ build_lab_and_agent() {
   wait $!
 }
 
-# A client generator and a fuzzer, which the tests point at the OpenAPI document.
-install_api_tools() {
-  local venv=${NODEAGENT_BINARY%/*}/python
-  cmp -s tests/api/requirements.txt "$venv/requirements.txt" && return
-  python3 -m venv --clear "$venv"
-  "$venv/bin/pip" install -q --disable-pip-version-check -r tests/api/requirements.txt
-  cp tests/api/requirements.txt "$venv"
+# What the tests need besides the lab: Wine, and a client generator and a fuzzer for the OpenAPI document.
+install_test_tools() {
+  need_windows_tools "wine:wine wine64"
+  python_tools "${NODEAGENT_BINARY%/*}/python" tests/api/requirements.txt
 }
+
+build_for_windows() { cargo build --locked "${FOR_WINDOWS[@]}"; }

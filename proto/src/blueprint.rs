@@ -14,7 +14,7 @@ use crate::{Problem, Result, text::pattern};
 pub struct Repository {
     /// With no password in it, since it is journalled.
     pub url: String,
-    /// Its public key, in base64.
+    /// Its public key, in base64. Empty for an rpm repository that has it at `repodata/repomd.xml.key`.
     pub key: String,
 }
 
@@ -27,7 +27,7 @@ impl Repository {
         }
         Err(Problem::invalid(
             format!("the repository {:?} is not a plain HTTP URL", self.url),
-            "add it to the machine's apt sources by hand, with any password in auth.conf.d",
+            "add that repository to the machine by hand",
         ))
     }
 }

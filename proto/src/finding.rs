@@ -62,6 +62,17 @@ ids! {
     AGENT_UNREACHABLE = "agent-unreachable",
     NODE_CONDITION = "node-condition",
     POD_STUCK = "pod-stuck",
+    WINDOWS_UNSUPPORTED = "windows-unsupported",
+    WINDOWS_UNPATCHED = "windows-unpatched",
+    MACHINE_TOO_SMALL = "machine-too-small",
+    CONTAINERS_FEATURE_MISSING = "containers-feature-missing",
+    TIME_SYNC_OFF = "time-sync-off",
+    REBOOT_PENDING = "reboot-pending",
+    PKI_LINK_MISSING = "pki-link-missing",
+    ADAPTER_MISMATCH = "adapter-mismatch",
+    NODE_NAME_FIXED = "node-name-fixed",
+    FLANNEL_UNFIT_FOR_WINDOWS = "flannel-unfit-for-windows",
+    DAEMONSET_LACKS_OS_SELECTOR = "daemonset-lacks-os-selector",
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]

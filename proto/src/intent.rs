@@ -221,6 +221,20 @@ pub enum Intent {
     RemoveEtcdMember {
         name: String,
     },
+    /// On Windows, for a program that is already in place.
+    CreateService {
+        unit: Unit,
+    },
+    /// On Windows. Its program stays.
+    DeleteService {
+        unit: Unit,
+    },
+    /// Replaces the agent with an uploaded program, and goes back if that does not come up healthy.
+    SelfUpdate {
+        sha256: String,
+        #[serde(default)]
+        allow_downgrade: bool,
+    },
 }
 
 impl Intent {

@@ -29,4 +29,6 @@ pub use version::{Version, VersionRequest};
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 pub const DEFAULT_PORT: u16 = 10280;
-pub const LOCAL_SOCKET: &str = "/run/nodeagent.sock";
+/// Only administrators can make a pipe with that prefix, so nobody can pose as the agent.
+pub const LOCAL_SOCKET: &str =
+    if cfg!(windows) { r"\\.\pipe\ProtectedPrefix\Administrators\nodeagent" } else { "/run/nodeagent.sock" };

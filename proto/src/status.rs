@@ -61,6 +61,19 @@ pub struct System {
     pub reboot_required: bool,
 }
 
+impl System {
+    pub fn is_windows(&self) -> bool {
+        self.os.starts_with("Windows")
+    }
+}
+
+/// A program that an agent has been sent for a `self-update`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Upload {
+    pub sha256: String,
+    pub bytes: u64,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Package {
     pub name: String,

@@ -28,7 +28,7 @@ fn a_tainted_and_cordoned_node_is_adopted_and_each_obstacle_is_explained() {
 
     lab.run(&format!("{ADOPT} --namespace nodeagent-system")).exits(3).says("Pod Security").says("kubectl label");
     lab.run(&format!("{ADOPT} --image lab.local/absent:1")).exits(1).says("cannot get the image");
-    lab.run(&format!("{ADOPT} --binary /etc/passwd")).exits(2).says("not a Linux program");
+    lab.run(&format!("{ADOPT} --binary /etc/passwd")).exits(2).says("not a program for a node");
     lab.run(&format!("{ADOPT} --dry-run")).exits(0).says("install the agent");
     let mut interrupted = lab.spawn(ADOPT);
     interrupted.runs_until("it has a pod", |_| !lab.run(PODS).stdout.is_empty());

@@ -8,7 +8,8 @@ fn five_hundred_clients_for_a_minute_get_no_failure_within_64_mib() {
     let mut lab = Lab::with_worker("1.32.3");
     let _alone = lab.take_all_cores();
     // The release build: resident memory counts the program's own pages, and a debug build has far more.
-    lab.run(&format!("lab on w1 install /dev/stdin /root/nodeagent <{}", built("../release/nodeagent"))).ok();
+    let release = built("../x86_64-unknown-linux-musl/release/nodeagent");
+    lab.run(&format!("lab on w1 install /dev/stdin /root/nodeagent <{release}")).ok();
     lab.on("w1", "/root/nodeagent install --identity /root/identity").ok();
     lab.on("w1", "cmp /root/nodeagent /proc/$(pidof nodeagent)/exe").ok();
     lab.run("for n in $(seq 10); do nodeagent identity issue-user load-$n --role viewer --out load-$n; done").ok();

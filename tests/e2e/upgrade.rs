@@ -4,7 +4,7 @@ use nodeagent_tests::lab::Lab;
 
 use crate::{IN_PLACE, REJOIN};
 
-fn assert_loses_nothing(lab: &Lab, command: &str) {
+pub fn assert_loses_nothing(lab: &Lab, command: &str) {
     lab.run(&format!("judge w1 1.32.3 {command}")).exits(0).says(r#""lost": []"#).says("all kept").says("Done in");
     lab.assert_nothing_is_left_over();
 }

@@ -80,7 +80,7 @@ async fn every_route_and_every_kind_of_operation_has_exactly_the_one_role_in_the
     let (agent, schemas) = (Api::new().0, &document()["components"]["schemas"]);
     let samples = json!({
         "action": "restart", "unit": "kubelet", "version": "1.32.3", "strategy": "rejoin", "restore_point": "r",
-        "name": "cp2", "discovery": {"endpoint": "192.0.2.10:6443", "ca_cert_hashes": []}, "upgrade": {"version": "1.32.3", "restore_point": "r"},
+        "sha256": "0", "name": "cp2", "discovery": {"endpoint": "192.0.2.10:6443", "ca_cert_hashes": []}, "upgrade": {"version": "1.32.3", "restore_point": "r"},
     });
     for (kind, target) in schemas["Intent"]["discriminator"]["mapping"].as_object().unwrap() {
         let fields = schemas[target.as_str().unwrap().rsplit('/').next().unwrap()]["required"].as_array().unwrap();
@@ -192,5 +192,18 @@ async fn an_older_agent_says_what_it_lacks() {
     let problems = [agent.audit(1).await.unwrap_err(), agent.plan(&Intent::Fix {}.into()).await.unwrap_err()];
     for (problem, lacks) in problems.iter().zip(["lacks GET /v1/audit", "lacks fix"]) {
         assert!(problem.code == Code::Unsupported && problem.detail.ends_with(lacks), "{problem}");
+    }
+}
+
+#[tokio::test]
+async fn an_upload_is_kept_only_under_its_own_checksum() {
+    // Of `null`, which is the body.
+    const SUM: &str = "74234e98afe7498fb5daf1f36ac2d78acc339464f950703b8c019892f982b90b";
+    let api = Api::new();
+    for (name, status, words) in
+        [(SUM, 200, r#""bytes":4"#), (&"0".repeat(64), 400, SUM), ("..%2Fx", 400, "not a SHA-256")]
+    {
+        let (found, said) = api.call(&format!("PUT /v1/agent/{name}"), None, &Value::Null).await;
+        assert!(found == status && said.contains(words), "{found}: {said}");
     }
 }

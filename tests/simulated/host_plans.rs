@@ -14,7 +14,7 @@ use nodeagent_tests::{
     simulated::{SimulatedCluster, SimulatedMachine},
 };
 
-const KINDS: [&str; 22] = [
+const KINDS: [&str; 25] = [
     "service",
     "snapshot",
     "pin",
@@ -37,6 +37,9 @@ const KINDS: [&str; 22] = [
     "pin-runtime",
     "provision",
     "remove-control-plane",
+    "join-windows",
+    "reset-windows",
+    "self-update",
 ];
 
 pub struct HostWorld {
@@ -51,14 +54,16 @@ impl HostWorld {
         let cluster = SimulatedCluster::new();
         // A pin leaves a running kubelet at its old version, which a power cut would change.
         let machine = match kind {
-            "join" | "pin" => SimulatedMachine::new("w1", "1.31.4", &cluster),
+            "join" | "join-windows" | "pin" => SimulatedMachine::new("w1", "1.31.4", &cluster),
             "provision" => SimulatedMachine::bare("w1", &cluster),
             _ if kind.ends_with("control-plane") => SimulatedMachine::control_plane("w1", "1.31.4", &cluster),
             _ => SimulatedMachine::worker("w1", "1.31.4", &cluster),
         };
         let store = Store::open(&machine.paths.join("test-journal.db")).unwrap();
         let world = Self { kind, machine, cluster, store };
-        if kind == "service" {
+        if kind.ends_with("windows") {
+            world.machine.make_windows();
+        } else if kind == "service" {
             world.machine.host().services.act(Unit::Kubelet, ServiceAction::Stop).await.unwrap();
         } else if kind.starts_with("fix") {
             crate::doctor::sicken(&world.machine, &world.cluster, kind == "fix-runtime");
@@ -76,6 +81,14 @@ impl HostWorld {
         world
     }
 
+    fn send_agent(&self, content: &str) -> Intent {
+        let file = self.machine.paths.join("program");
+        files::write(&file, content, 0o600).unwrap();
+        let sha256 = files::sha256(&file).unwrap();
+        self.machine.write(&format!("var/cache/nodeagent/agent/{sha256}"), content);
+        Intent::SelfUpdate { sha256, allow_downgrade: false }
+    }
+
     pub fn request(&self, kind: &str) -> OperationRequest {
         let (version, discovery) = ("1.32.3".parse().unwrap(), self.cluster.discovery());
         let upgrade =
@@ -85,7 +98,9 @@ impl HostWorld {
             "snapshot" => Intent::EtcdSnapshot {},
             "pin" => Intent::PinPackages { version: upgrade.version },
             "unpin" => Intent::UnpinPackages {},
-            "reset" | "reset-control-plane" => Intent::Reset {},
+            "reset" | "reset-control-plane" | "reset-windows" => Intent::Reset {},
+            "self-update" => self.send_agent("new"),
+            "garbage" | "broken" | "0.0.1" => self.send_agent(kind),
             "stage" => Intent::StagePackages { version: upgrade.version, cluster_kubelet_config: false },
             "prepare-control-plane" => {
                 Intent::PrepareControlPlane { upgrade, discovery: Some(discovery), overrides: Default::default() }
@@ -103,7 +118,7 @@ impl HostWorld {
             "clean" => Intent::CleanNetwork {},
             "restore" => Intent::RestoreNetwork { backup: None },
             "fix" | "fix-runtime" => Intent::Fix {},
-            "join" => Intent::Join { discovery, node_name: Some("w1".into()), cri_socket: None },
+            "join" | "join-windows" => Intent::Join { discovery, node_name: Some("w1".into()), cri_socket: None },
             "prepare" => Intent::PrepareUpgrade { upgrade, strategy: Strategy::Rejoin, discovery: Some(discovery) },
             "in-place" => Intent::UpgradeInPlace { upgrade },
             "rejoin" => Intent::Rejoin { upgrade, discovery, clean_network: true, pod_cidrs: Vec::new() },
@@ -157,6 +172,10 @@ impl World for HostWorld {
         if ["clean", "reset", "restore"].contains(&self.kind) {
             seen.insert("stale network".into(), self.machine.parts().stale_network.to_string());
         }
+        // Nor does a failed join take the rule away, which may have been there before.
+        if self.machine.paths.kubeconfig().exists() || self.kind == "reset-windows" {
+            seen.insert("firewall rule".into(), self.machine.parts().has_firewall_rule.to_string());
+        }
         seen
     }
 }
@@ -193,5 +212,43 @@ async fn nothing_touches_a_control_plane_that_etcd_cannot_spare() {
         let refusal = world.command(&Faults::default()).await.unwrap_err();
         assert!(refusal.detail.contains("no quorum") && refusal.detail.contains("cp3"), "{kind}: {refusal}");
         assert_eq!(world.observe(), before);
+    }
+}
+
+#[tokio::test]
+async fn an_agent_that_is_unfit_is_refused_or_taken_back() {
+    for (program, state, why) in [
+        ("garbage", State::Refused, "does not run here"),
+        ("0.0.1", State::Refused, "is only 0.0.1"),
+        ("broken", State::RolledBack, "did not come back healthy: it does not answer"),
+    ] {
+        let world = HostWorld::new(program).await;
+        let (before, (_, progress)) = (world.observe(), world.command(&Faults::default()).await.unwrap());
+        assert!(progress.state == state && progress.problem.as_ref().unwrap().detail.contains(why), "{progress:?}");
+        assert_eq!(world.observe(), before);
+    }
+}
+
+#[tokio::test]
+async fn each_fault_of_windows_has_its_finding_and_the_errors_block_a_join() {
+    type Fault = fn(&mut nodeagent_host::windows::Facts);
+    let cases: [(Fault, &str, bool); 10] = [
+        (|facts| facts.is_server = false, "windows-unsupported", true),
+        (|facts| facts.build = 14393, "windows-unsupported", true),
+        (|facts| facts.build = 30000, "windows-unsupported", false),
+        (|facts| (facts.build, facts.patch) = (17763, 378), "windows-unpatched", true),
+        (|facts| (facts.build, facts.patch) = (17763, 379), "", false),
+        (|facts| facts.cpus = 1, "machine-too-small", true),
+        (|facts| facts.memory_bytes = 1 << 30, "machine-too-small", true),
+        (|facts| facts.has_containers_feature = false, "containers-feature-missing", true),
+        (|facts| facts.syncs_time = false, "time-sync-off", false),
+        (|facts| facts.pending_reboot = Some("an update"), "reboot-pending", true),
+    ];
+    for (fault, id, blocks) in cases {
+        let world = HostWorld::new("join-windows").await;
+        fault(world.machine.parts().windows.as_mut().unwrap());
+        let found = nodeagent_daemon::diagnose(&world.machine.host(), &Default::default(), None).await.findings;
+        assert_eq!(found.iter().map(|finding| &*finding.id).collect::<String>(), id);
+        assert_eq!(world.command(&Faults::default()).await.is_err(), blocks, "{id}");
     }
 }

@@ -64,6 +64,7 @@ pub async fn unless_interrupted<T>(work: impl Future<Output = Outcome<T>>) -> Ou
 }
 
 /// Completes at Ctrl-C or SIGTERM.
+#[cfg(unix)]
 pub async fn interrupt() {
     use tokio::signal::unix::{SignalKind, signal};
     match (signal(SignalKind::interrupt()), signal(SignalKind::terminate())) {
@@ -71,5 +72,12 @@ pub async fn interrupt() {
             tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }
         }
         _ => std::future::pending().await,
+    }
+}
+
+#[cfg(windows)]
+pub async fn interrupt() {
+    if tokio::signal::ctrl_c().await.is_err() {
+        std::future::pending().await
     }
 }

@@ -11,7 +11,18 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
+/// Windows gives the main thread 1 MiB, which the commands' futures outgrow.
+const STACK_BYTES: usize = 8 << 20;
+
 fn main() -> ExitCode {
+    if cfg!(unix) {
+        return run();
+    }
+    let thread = std::thread::Builder::new().stack_size(STACK_BYTES).spawn(run);
+    thread.ok().and_then(|thread| thread.join().ok()).unwrap_or(ExitCode::FAILURE)
+}
+
+fn run() -> ExitCode {
     let words: Vec<_> = std::env::args_os().collect();
     let cli = match args::expand(words.clone()) {
         Ok(words) => args::Cli::parse_from(words),

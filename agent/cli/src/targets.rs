@@ -114,7 +114,7 @@ impl Targets {
             return Err(Problem::invalid("--local and --agent name different machines", "give one of them"));
         }
         if self.local || self.is_empty(global) {
-            let name = nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned();
+            let name = nodeagent_daemon::hostname();
             return Ok(vec![Target {
                 name,
                 is_local: true,

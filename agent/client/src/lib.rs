@@ -13,7 +13,7 @@ use futures::{Stream, TryStreamExt};
 use nodeagent_pki::{Expected, Identity};
 use nodeagent_proto::{
     Audit, Claim, Diagnosis, DoctorRequest, Grant, KeyRequest, Operation, OperationRequest, Plan, Probe, ProbeResult,
-    PublicIdentity, Repository, Result, Revocation, Revocations, Snapshot, Status, Unit,
+    PublicIdentity, Repository, Result, Revocation, Revocations, Snapshot, Status, Unit, Upload,
 };
 use reqwest::Method;
 use transport::Transport;
@@ -132,6 +132,12 @@ impl Client {
             self.0.send(call.timeout(QUICK)).await?;
         }
         Ok(())
+    }
+
+    /// Sends the program for a `self-update`. The agent refuses it unless it has that checksum.
+    pub async fn upload_agent(&self, sha256: &str, program: Vec<u8>) -> Result<Upload> {
+        let call = self.0.request(Method::PUT, &["agent", sha256]).header("Content-Type", "application/octet-stream");
+        self.0.json(call.body(program).timeout(SLOW * 4)).await
     }
 
     /// What the request would do. Changes nothing.

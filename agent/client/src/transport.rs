@@ -52,16 +52,24 @@ impl Transport {
             http: http.build().context("configuring TLS")?,
             base: address.0.clone(),
             place: proxy.map_or(address.to_string(), |proxy| format!("{address} through {proxy}")),
-            if_unreachable: "check that the node is up, that `systemctl status nodeagent` there shows it running, and that the port is open",
+            if_unreachable: "check that the node is up, that its service nodeagent is running, and that the port is open",
         })
     }
 
     pub fn local(socket: &Path) -> Result<Self> {
+        #[cfg(unix)]
+        let http = builder().unix_socket(socket);
+        #[cfg(windows)]
+        let http = builder().windows_named_pipe(socket.as_os_str());
         Ok(Self {
-            http: builder().tls_certs_only([]).unix_socket(socket).build().context("configuring the local client")?,
+            http: http.tls_certs_only([]).build().context("configuring the local client")?,
             base: Url::parse("http://localhost/v1").context("the local address")?,
             place: socket.display().to_string(),
-            if_unreachable: "start it with `sudo nodeagent install`, or name a node",
+            if_unreachable: if cfg!(windows) {
+                "use an administrator's shell, start it with `nodeagent install`, or name a node"
+            } else {
+                "start it with `sudo nodeagent install`, or name a node"
+            },
             identity: None,
             tls: None,
         })
@@ -160,5 +168,5 @@ fn blame_age(problem: Problem, agent: Option<Version>) -> Problem {
         Code::Unsupported,
         format!("the agent{agent} is older than this nodeagent {VERSION}, and lacks {lacks}"),
     )
-    .remedy("update it with `nodeagent adopt NODE`, or with `nodeagent install` on the node")
+    .remedy("update it with `nodeagent self-update NODE`, or if it is older than 0.4 with `nodeagent adopt NODE`")
 }

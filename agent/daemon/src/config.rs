@@ -57,10 +57,21 @@ impl Limits {
     }
 }
 
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct File {
+    listen: Option<SocketAddr>,
+    limits: Limits,
+    /// Windows' source of programs, which reads it afresh at each use.
+    #[serde(rename = "kubernetes_binaries")]
+    _binaries: Option<String>,
+}
+
 impl Config {
     pub fn load(path: &Path) -> Result<Self> {
-        toml::from_str(&files::read_text(path)?.unwrap_or_default()).map_err(|error| {
-            let remedy = r#"correct the file; it may have listen = "ADDRESS:PORT", and numbers above 0 under [limits]"#;
+        let file = toml::from_str::<File>(&files::read_text(path)?.unwrap_or_default());
+        file.map(|File { listen, limits, .. }| Self { listen, limits }).map_err(|error| {
+            let remedy = r#"correct the file; it may have listen = "ADDRESS:PORT", kubernetes_binaries = 'URL or FOLDER', and numbers above 0 under [limits]"#;
             Problem::invalid(format!("{}: {}", path.display(), error.to_string().trim_end()), remedy)
         })
     }

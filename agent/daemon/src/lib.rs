@@ -7,6 +7,9 @@ mod config;
 mod doctor;
 mod install;
 mod metrics;
+#[cfg_attr(unix, path = "placement/linux.rs")]
+#[cfg_attr(windows, path = "placement/windows.rs")]
+mod placement;
 mod plans;
 mod recovery;
 mod server;
@@ -15,6 +18,7 @@ mod status;
 mod steps;
 mod trust;
 mod uninstall;
+mod update;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -24,11 +28,20 @@ pub use audit::AuditLog;
 pub use config::{Config, Limits};
 pub use doctor::{bundle, diagnose, scrub};
 pub use install::{BINARY, Installation};
-pub use nodeagent_host::{Host, etcd::verify as verify_snapshot};
-pub use server::{listen_locally, listen_with_tls, serve};
+#[cfg(windows)]
+pub use nodeagent_host::windows::wrapper::run as run_kubelet;
+pub use nodeagent_host::{
+    Host,
+    etcd::verify as verify_snapshot,
+    os::{hostname, is_admin},
+    services::GUARD_COMMAND,
+    windows::kubelet::WRAPPER_COMMAND,
+};
+pub use server::{as_guard, listen_locally, listen_with_tls, serve};
 pub use state::RestorePoint;
 pub use steps::{Machine, STEP_NAMES, can_read};
 pub use uninstall::Removal;
+pub use update::{Guard, Order};
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)

@@ -2,7 +2,7 @@
 
 use jiff::{SignedDuration, Timestamp};
 use nodeagent_engine::Entry;
-use nodeagent_host::{Host, Paths, files, kubelet::Credentials};
+use nodeagent_host::{Host, Paths, boot, files, kubelet::Credentials};
 use nodeagent_proto::{Code, Effect, Problem, Progress};
 
 use crate::state::StateDir;
@@ -21,7 +21,7 @@ fn kubelet_key(paths: &Paths) -> String {
 
 /// The machine's id and its kubelet's public key.
 pub fn identity(paths: &Paths) -> String {
-    format!("{} {}", text(&paths.join("etc/machine-id")), kubelet_key(paths))
+    format!("{} {}", boot::machine_id(paths), kubelet_key(paths))
 }
 
 /// Our own steps change the kubelet's key too: a reset removes it, a join makes one, a rollback brings one back.
@@ -37,7 +37,7 @@ fn is_same_node(host: &Host, state: &StateDir, recorded: &str) -> bool {
         || key == recorded_key
         || Some(&key) == restored.as_ref()
         || (joined_by_us && (vouched.is_empty() || vouched.ends_with(&key)));
-    machine == text(&host.paths.join("etc/machine-id")) && key_is_ours
+    machine == boot::machine_id(&host.paths) && key_is_ours
 }
 
 pub fn reason_to_park(host: &Host, state: &StateDir, entry: &Entry, progress: &Progress) -> Option<Problem> {

@@ -1,7 +1,6 @@
 //! The agent's identity while it runs: changed through the API, or by replacing its files.
 
 use std::{
-    os::unix::fs::MetadataExt,
     path::PathBuf,
     sync::{Arc, Mutex},
 };
@@ -14,8 +13,7 @@ use crate::lock;
 
 const FILES: [&str; 4] = ["ca.crt", "tls.crt", "tls.key", "revoked.json"];
 
-/// Enough of each file to tell that it was replaced, edited, or linked elsewhere.
-type Stamps = [Option<(u64, u64, i64, i64)>; 4];
+type Stamps = [Option<[u64; 4]>; 4];
 
 #[derive(Default)]
 struct Files {
@@ -56,8 +54,7 @@ impl Trust {
     }
 
     fn stamps(&self) -> Stamps {
-        let stamp = |file: std::fs::Metadata| (file.ino(), file.len(), file.ctime(), file.ctime_nsec());
-        FILES.map(|name| self.dir.join(name).metadata().ok().map(stamp))
+        FILES.map(|name| self.dir.join(name).metadata().ok().as_ref().map(nodeagent_host::os::stamp))
     }
 
     /// Takes up changed files, and returns what they hold. Unusable ones never replace an identity that works, and

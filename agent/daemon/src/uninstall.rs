@@ -1,15 +1,12 @@
 //! Removing the agent, and nothing else.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use nodeagent_engine::Store;
-use nodeagent_host::{Paths, files, services};
-use nodeagent_proto::{LOCAL_SOCKET, Problem, Result};
+use nodeagent_host::{Paths, files};
+use nodeagent_proto::{Problem, Result};
 
-use crate::{
-    install::{BINARY, UNIT_FILE, check_is_root_under_systemd, record},
-    state::StateDir,
-};
+use crate::{install::record, placement, state::StateDir};
 
 pub struct Removal {
     paths: Paths,
@@ -19,8 +16,11 @@ pub struct Removal {
 impl Removal {
     /// Checks all that can be checked, changing nothing.
     pub fn prepare(purge: bool) -> Result<Self> {
-        check_is_root_under_systemd()?;
-        let removal = Self { paths: Paths::at("/"), purge };
+        placement::check_rights()?;
+        if placement::is_packaged() {
+            return Err(Problem::blocked("the agent came in a package", placement::REMOVE_PACKAGE));
+        }
+        let removal = Self { paths: Paths::system(), purge };
         removal.check_is_idle().map(|()| removal)
     }
 
@@ -36,28 +36,27 @@ impl Removal {
         }
     }
 
-    /// The binary comes last, so that an interrupted removal can be run again.
     fn doomed(&self) -> Vec<PathBuf> {
         let paths = &self.paths;
-        let always = [paths.agent_identity(), paths.agent_cache(), services::JOB_LOGS.into(), LOCAL_SOCKET.into()];
-        let data = self.purge.then(|| [paths.agent_config(), paths.agent_state()]);
-        always.into_iter().chain(data.into_iter().flatten()).chain([BINARY.into()]).collect()
+        let data = self.purge.then(|| [paths.agent_config(), paths.agent_state()]).into_iter().flatten();
+        [paths.agent_identity(), paths.agent_cache()].into_iter().chain(placement::scratch()).chain(data).collect()
     }
 
     pub fn steps(&self) -> Vec<String> {
-        let present = self.doomed().into_iter().filter(|path| path.symlink_metadata().is_ok());
-        let unit = Path::new(UNIT_FILE).exists().then(|| "Stop, disable and remove nodeagent.service".to_owned());
-        unit.into_iter().chain(present.map(|path| format!("Remove {}", path.display()))).collect()
+        let present =
+            self.doomed().into_iter().chain([placement::program()]).filter(|path| path.symlink_metadata().is_ok());
+        let service = placement::has_service().then(|| format!("Stop, disable and remove {}", placement::SERVICE));
+        service.into_iter().chain(present.map(|path| format!("Remove {}", path.display()))).collect()
     }
 
     pub async fn run(&self) -> Result<()> {
-        if Path::new(UNIT_FILE).exists() {
-            services::stop_agent().await?;
+        if placement::has_service() {
+            placement::stop().await?;
             // One may have begun since the plan was shown.
             if let Err(problem) = self.check_is_idle() {
-                return services::start_agent().await.and(Err(problem));
+                return placement::start().await.and(Err(problem));
             }
-            services::forget_agent(Path::new(UNIT_FILE)).await?;
+            placement::forget().await?;
         }
         if self.paths.agent_state().exists() {
             record(&self.paths, "nodeagent uninstall", "accepted".into());
@@ -65,6 +64,7 @@ impl Removal {
         self.doomed().iter().try_for_each(|path| files::remove(path))?;
         // Refused while anything of someone else's is in it.
         let _ = self.paths.agent_config().parent().map(std::fs::remove_dir);
-        Ok(())
+        // Last, so that an interrupted removal can be run again.
+        placement::remove_program()
     }
 }

@@ -19,9 +19,11 @@ pub mod nodes;
 pub mod placement;
 pub mod removal;
 pub mod rollout;
+pub mod self_update;
 pub mod upgrade;
 mod volumes;
 mod watch;
+pub mod windows;
 
 use std::sync::Arc;
 

@@ -4,14 +4,13 @@
 use std::{
     fs,
     io::ErrorKind,
-    os::unix::fs::{MetadataExt, PermissionsExt, lchown, symlink},
     path::{Path, PathBuf},
 };
 
 use nodeagent_proto::{Context, Problem, Result};
 use walkdir::{DirEntry, WalkDir};
 
-use crate::{Paths, files};
+use crate::{Paths, files, os};
 
 /// What the kubelet rebuilds by itself, or what holds volumes.
 const KUBELET_STATE: [&str; 7] =
@@ -34,9 +33,11 @@ fn entries(paths: &Paths, mounts: &[PathBuf]) -> Result<Vec<PathBuf>> {
         let in_kubelet_dir = path.parent() == Some(&paths.kubelet_dir());
         (in_kubelet_dir && (KUBELET_STATE.contains(&&*name) || name.ends_with("_state")))
             || path == paths.kubernetes().join("tmp")
+            || (cfg!(windows) && path == paths.pki_link())
     };
     let mut found = Vec::new();
-    for top in [paths.kubernetes(), paths.kubelet_dir(), paths.cni_configs(), paths.kubelet_defaults()] {
+    let dirs = [paths.kubernetes(), paths.kubelet_dir(), paths.cni_configs()];
+    for top in dirs.into_iter().chain([paths.kubelet_defaults(), paths.kubelet_sysconfig()]) {
         if !top.exists() {
             continue;
         }
@@ -62,12 +63,11 @@ pub fn copy_if_present(from: &Path, to: &Path) -> Result<bool> {
     let copy = || {
         let source = fs::symlink_metadata(from)?;
         if source.is_symlink() {
-            symlink(fs::read_link(from)?, &draft)?;
+            os::symlink(&fs::read_link(from)?, &draft, from.is_dir())?;
         } else {
             if source.is_dir() { fs::create_dir(&draft) } else { fs::copy(from, &draft).map(drop) }?;
-            lchown(&draft, Some(source.uid()), Some(source.gid()))?;
-            fs::set_permissions(&draft, fs::Permissions::from_mode(source.mode()))?;
-            fs::File::open(&draft)?.sync_all()?;
+            os::set_access(&draft, Some(&source), os::mode_of(&source))?;
+            os::sync(&draft)?;
         }
         fs::rename(&draft, to)
     };
@@ -110,8 +110,10 @@ pub fn sync(live: &Paths, mounts: &[PathBuf]) -> Result<()> {
     entries.chain([live.kubernetes(), live.kubelet_dir()]).try_for_each(|path| files::sync(&path))
 }
 
-#[cfg(test)]
+#[cfg(all(test, unix))]
 mod tests {
+    use std::os::unix::fs::{MetadataExt, symlink};
+
     use super::*;
 
     #[test]

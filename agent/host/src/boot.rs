@@ -80,7 +80,20 @@ pub fn load_module_at_boot(paths: &Paths, module: &str) -> Result<()> {
 
 /// Differs after each boot.
 pub fn id(paths: &Paths) -> String {
+    #[cfg(windows)]
+    if let Some(id) = crate::windows::registry::boot_id() {
+        return id;
+    }
     text(paths, "/proc/sys/kernel/random/boot_id").trim().to_owned()
+}
+
+/// Differs after the machine is installed afresh.
+pub fn machine_id(paths: &Paths) -> String {
+    #[cfg(windows)]
+    if let Some(id) = crate::windows::registry::machine_id() {
+        return id;
+    }
+    text(paths, "/etc/machine-id").trim().to_owned()
 }
 
 pub fn active_swap(paths: &Paths) -> Vec<String> {

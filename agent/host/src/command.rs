@@ -10,7 +10,12 @@ use std::{
 use nodeagent_proto::{Code, Context, Problem, Result};
 use tokio::io::AsyncWriteExt;
 
+#[cfg(unix)]
 const SEARCH_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// kubeadm looks for the kubelet on it too.
+#[cfg(windows)]
+const SEARCH_PATH: &str =
+    r"C:\Windows\System32;C:\Windows\System32\WindowsPowerShell\v1.0;C:\k;C:\Program Files\containerd";
 
 /// Untranslated output, no prompts, and no restarts behind our back.
 pub const ENVIRONMENT: [(&str, &str); 6] = [
@@ -23,6 +28,7 @@ pub const ENVIRONMENT: [(&str, &str); 6] = [
 ];
 
 pub fn find(program: impl AsRef<Path>) -> Option<PathBuf> {
+    let program = if cfg!(windows) { program.as_ref().with_extension("exe") } else { program.as_ref().into() };
     std::env::split_paths(SEARCH_PATH).map(|dir| dir.join(&program)).find(|path| path.is_file())
 }
 
@@ -35,6 +41,7 @@ pub struct Command {
 
 pub struct Output {
     pub success: bool,
+    pub code: Option<i32>,
     pub stdout: String,
     pub stderr: String,
 }
@@ -99,16 +106,18 @@ impl Command {
         let late = || format!("{} did not finish within {} s", self.name(), self.limit.as_secs());
         let output = finished.map_err(|_| Problem::new(Code::Timeout, late()))?.context(self.name())?;
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-        Ok(Output { success: output.status.success(), stdout: text(&output.stdout), stderr: text(&output.stderr) })
+        let (success, code) = (output.status.success(), output.status.code());
+        Ok(Output { success, code, stdout: text(&output.stdout), stderr: text(&output.stderr) })
     }
 
     /// Its standard output, if it succeeds.
     pub async fn run(&self) -> Result<String> {
-        let Output { success, stdout, stderr } = self.output().await?;
+        let Output { success, code, stdout, stderr } = self.output().await?;
         if success {
             return Ok(stdout);
         }
         let said = if stderr.trim().is_empty() { stdout } else { stderr };
-        Err(Problem::failed(format!("{} failed: {}", self.name(), last_words(&said))))
+        let said = if said.trim().is_empty() { format!("exit code {}", code.unwrap_or(-1)) } else { last_words(&said) };
+        Err(Problem::failed(format!("{} failed: {said}", self.name())))
     }
 }

@@ -1,14 +1,16 @@
 //! File operations that survive a power cut, with errors that name the file.
 
 use std::{
-    fs::{self, DirBuilder, File, Permissions},
+    fs,
     io::{self, ErrorKind, Write},
-    os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt},
     path::{Path, PathBuf},
 };
 
 use nodeagent_proto::{Context, Result, without_bom};
 use serde::de::DeserializeOwned;
+use sha2::{Digest, Sha256};
+
+use crate::os;
 
 pub(crate) fn unless_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
@@ -53,7 +55,7 @@ pub fn name_of(path: &Path) -> String {
 }
 
 pub fn make_dir(dir: &Path, mode: u32) -> Result<()> {
-    DirBuilder::new().recursive(true).mode(mode).create(dir).context(format!("creating {}", dir.display()))
+    os::make_dir(dir, mode).context(format!("creating {}", dir.display()))
 }
 
 /// Replaces a file whole or not at all. An existing file keeps its owner, and a link to one stays a link.
@@ -64,20 +66,17 @@ pub fn write(path: &Path, content: impl AsRef<[u8]>, mode: u32) -> Result<()> {
     let replace = || {
         let mut draft = tempfile::NamedTempFile::new_in(dir)?;
         draft.write_all(content.as_ref())?;
-        if let Ok(old) = fs::metadata(path) {
-            std::os::unix::fs::fchown(&draft, Some(old.uid()), Some(old.gid()))?;
-        }
-        draft.as_file().set_permissions(Permissions::from_mode(mode))?;
+        os::set_access(draft.path(), fs::metadata(path).ok().as_ref(), mode)?;
         draft.as_file().sync_all()?;
         draft.persist(path)?;
-        File::open(dir)?.sync_all()
+        os::sync(dir)
     };
     replace().context(format!("writing {}", path.display()))
 }
 
 /// Replaces the content of a file that exists, keeping its permissions.
 pub fn rewrite(path: &Path, content: impl AsRef<[u8]>) -> Result<()> {
-    write(path, content, fs::metadata(path).context(format!("reading {}", path.display()))?.mode())
+    write(path, content, os::mode_of(&fs::metadata(path).context(format!("reading {}", path.display()))?))
 }
 
 pub fn rename(from: &Path, to: &Path) -> Result<()> {
@@ -85,17 +84,53 @@ pub fn rename(from: &Path, to: &Path) -> Result<()> {
     sync(to.parent().unwrap_or(to))
 }
 
+pub fn sha256(path: &Path) -> Result<String> {
+    let mut hasher = Sha256::new();
+    let hashed = fs::File::open(path).and_then(|mut file| io::copy(&mut file, &mut hasher));
+    hashed.map(|_| hex::encode(hasher.finalize())).context(format!("reading {}", path.display()))
+}
+
+/// Puts a copy of `from` at `to`, even while the program there runs. Windows cannot replace such a file, but can
+/// rename it; the old one is then removed by a later call.
+pub fn replace_program(from: &Path, to: &Path) -> Result<()> {
+    let (dir, name) = (to.parent().unwrap_or(to), name_of(to));
+    let draft = dir.join(format!(".{name}.new"));
+    make_dir(dir, 0o755).and_then(|()| remove(&draft))?;
+    let copy =
+        || fs::copy(from, &draft).and_then(|_| os::set_access(&draft, None, 0o755)).and_then(|()| os::sync(&draft));
+    copy().context(format!("copying {} to {}", from.display(), draft.display()))?;
+    if let Err(problem) = rename(&draft, to) {
+        if cfg!(unix) {
+            return Err(problem);
+        }
+        let old = dir.join(format!(".{name}.old-{:08x}", rand::random::<u32>()));
+        rename(to, &old)?;
+        rename(&draft, to).or_else(|problem| rename(&old, to).and(Err(problem)))?;
+    }
+    remove_replaced(to);
+    Ok(())
+}
+
+/// Clears away what [`replace_program`] had to leave, unless it still runs.
+pub fn remove_replaced(program: &Path) {
+    let (dir, aside) = (program.parent().unwrap_or(program), format!(".{}.old-", name_of(program)));
+    list(dir)
+        .unwrap_or_default()
+        .iter()
+        .filter(|old| name_of(old).starts_with(&aside))
+        .for_each(|old| drop(remove(old)));
+}
+
 /// Removes a file, link or directory tree, if it is there. Never follows a link.
 pub fn remove(path: &Path) -> Result<()> {
-    let removed = fs::symlink_metadata(path)
-        .and_then(|found| if found.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) });
+    let removed = fs::symlink_metadata(path).and_then(|found| {
+        if found.is_dir() { fs::remove_dir_all(path) } else { os::remove_link_or_file(path, &found) }
+    });
     unless_missing(removed).map(drop).context(format!("removing {}", path.display()))
 }
 
 pub fn sync(path: &Path) -> Result<()> {
-    unless_missing(File::open(path).and_then(|file| file.sync_all()))
-        .map(drop)
-        .context(format!("syncing {}", path.display()))
+    unless_missing(os::sync(path)).map(drop).context(format!("syncing {}", path.display()))
 }
 
 /// Builds a root-only directory under another name, so that `dir` exists only once it is complete and on disk.
@@ -134,13 +169,12 @@ pub fn prune(dir: &Path, keep: usize) -> Result<()> {
 /// Total and available bytes of the file system that holds `path`, or would.
 pub fn disk_space(path: &Path) -> Result<(u64, u64)> {
     let existing = path.ancestors().find(|dir| dir.exists()).unwrap_or(path);
-    let disk = nix::sys::statvfs::statvfs(existing).context(format!("measuring {}", existing.display()))?;
-    Ok((disk.blocks() * disk.fragment_size(), disk.blocks_available() * disk.fragment_size()))
+    os::disk_space(existing).context(format!("measuring {}", existing.display()))
 }
 
 /// Refuses unless each file system has room for all that would be written to it.
 pub fn check_space(needs: &[(PathBuf, u64)]) -> Result<()> {
-    let device = |path: &Path| path.ancestors().find_map(|dir| fs::metadata(dir).ok()).map(|found| found.dev());
+    let device = |path: &Path| path.ancestors().find_map(os::device);
     for (path, _) in needs {
         let needed: u64 = needs.iter().filter(|(other, _)| device(other) == device(path)).map(|(_, bytes)| bytes).sum();
         let (_, available) = disk_space(path)?;

@@ -70,7 +70,13 @@ impl Kubeadm for InstalledKubeadm {
         // What a reset and an install will have put right by then.
         let files = ["kubelet.conf", "bootstrap-kubelet.conf", "pki-ca.crt"]
             .map(|file| format!("FileAvailable--etc-kubernetes-{file}"));
-        let ignore = format!("--ignore-preflight-errors=Port-10250,KubeletVersion,{}", files.join(","));
+        let mut ignore = format!("--ignore-preflight-errors=Port-10250,KubeletVersion,{}", files.join(","));
+        if cfg!(windows) {
+            // A check is named after its path, in which only forward slashes are replaced.
+            ignore +=
+                r",FileAvailable-\etc\kubernetes\kubelet.conf,FileAvailable-\etc\kubernetes\bootstrap-kubelet.conf";
+            ignore += r",FileAvailable-C:-etc-kubernetes-pki-ca.crt,FileAvailable-\etc\kubernetes\pki\ca.crt";
+        }
         run_job(
             &Command::new("kubeadm", ["join", "phase", "preflight", &ignore, "--config"]).arg(config).limit(120),
             None,
@@ -116,6 +122,9 @@ pub fn write_patches(dir: &Path, settings: &Value) -> Result<()> {
     files::write(&dir.join("kubeletconfiguration+merge.json"), settings.to_string(), 0o600)
 }
 
+const MANIFESTS_CHECK: &str =
+    if cfg!(windows) { r"DirAvailable-\etc\kubernetes\manifests" } else { "DirAvailable--etc-kubernetes-manifests" };
+
 pub struct JoinConfiguration<'a> {
     pub discovery: &'a Discovery,
     pub token: &'a Token,
@@ -140,7 +149,7 @@ impl JoinConfiguration<'_> {
                 "name": self.node_name,
                 "criSocket": self.cri_socket,
                 // Static pods are put back before the join; older kubeadm wants crictl, but a join never runs it.
-                "ignorePreflightErrors": ["DirAvailable--etc-kubernetes-manifests", "FileExisting-crictl"],
+                "ignorePreflightErrors": [MANIFESTS_CHECK, "FileExisting-crictl"],
             },
             "patches": {"directory": self.patches},
         });

@@ -17,12 +17,14 @@ pub mod kubelet;
 mod logs;
 pub mod mounts;
 pub mod network;
+pub mod os;
 pub mod packages;
 mod paths;
 pub mod processes;
 pub mod runtime;
 pub mod services;
 mod status;
+pub mod windows;
 
 use std::sync::Arc;
 
@@ -48,15 +50,29 @@ pub struct Host {
 impl Host {
     pub fn this_machine() -> Self {
         nodeagent_pki::install_crypto_provider();
-        let paths = Paths::at("/");
+        let paths = Paths::system();
+        #[cfg(unix)]
+        let (services, packages, mounts, network) = (
+            services::Systemd,
+            packages::of_distribution(&paths),
+            mounts::MountTable,
+            network::Netfilter(paths.clone()),
+        );
+        #[cfg(windows)]
+        let (services, packages, mounts, network) = (
+            windows::services::Scm(paths.clone()),
+            Arc::new(windows::binaries::Binaries::new(paths.clone())),
+            windows::links::Links(paths.clone()),
+            windows::hns::Hns,
+        );
         Self {
-            services: Arc::new(services::Systemd),
-            packages: Arc::new(packages::Apt::new(paths.clone())),
+            services: Arc::new(services),
+            packages,
             kubeadm: Arc::new(kubeadm::InstalledKubeadm),
             kubelet: Arc::new(kubelet::InstalledKubelet(paths.clone())),
             runtime: Arc::new(runtime::Cri),
-            mounts: Arc::new(mounts::MountTable),
-            network: Arc::new(network::Netfilter(paths.clone())),
+            mounts: Arc::new(mounts),
+            network: Arc::new(network),
             apiserver: Arc::new(apiserver::Https(paths.clone())),
             etcd: Arc::new(etcd::LocalMember(paths.clone())),
             paths,

@@ -2,8 +2,7 @@
 
 use std::{
     fs,
-    os::unix::fs::MetadataExt,
-    path::{Path, PathBuf},
+    path::{Component, Path, PathBuf},
 };
 
 #[derive(Clone, Debug)]
@@ -11,20 +10,21 @@ pub struct Paths {
     root: PathBuf,
 }
 
+/// The second path, where there is one, is Windows'.
 macro_rules! locations {
-    ($($name:ident = $path:literal),* $(,)?) => {
+    ($($name:ident = $path:literal $(| $windows:literal)?),* $(,)?) => {
         impl Paths {
-            $(pub fn $name(&self) -> PathBuf { self.join($path) })*
+            $(pub fn $name(&self) -> PathBuf { self.join($(if cfg!(windows) { $windows } else)? { $path }) })*
         }
     };
 }
 
 locations! {
-    agent_config = "etc/nodeagent/config.toml",
-    agent_identity = "etc/nodeagent/identity",
-    agent_state = "var/lib/nodeagent",
+    agent_config = "etc/nodeagent/config.toml" | "ProgramData/nodeagent/config.toml",
+    agent_identity = "etc/nodeagent/identity" | "ProgramData/nodeagent/identity",
+    agent_state = "var/lib/nodeagent" | "ProgramData/nodeagent/state",
     etcd_peers = "var/lib/nodeagent/etcd-peers",
-    agent_cache = "var/cache/nodeagent",
+    agent_cache = "var/cache/nodeagent" | "ProgramData/nodeagent/cache",
     kubernetes = "etc/kubernetes",
     manifests = "etc/kubernetes/manifests",
     kubeadm_patches = "etc/kubernetes/patches",
@@ -36,8 +36,10 @@ locations! {
     kubelet_config = "var/lib/kubelet/config.yaml",
     kubelet_instance_config = "var/lib/kubelet/instance-config.yaml",
     kubelet_flags = "var/lib/kubelet/kubeadm-flags.env",
-    kubelet_defaults = "etc/default/kubelet",
-    containerd_config = "etc/containerd/config.toml",
+    kubelet_defaults = "etc/default/kubelet" | "k/kubelet.env",
+    kubelet_sysconfig = "etc/sysconfig/kubelet",
+    pki_link = "var/lib/kubelet/etc/kubernetes/pki",
+    containerd_config = "etc/containerd/config.toml" | "Program Files/containerd/config.toml",
     cni_configs = "etc/cni/net.d",
     cni_state = "var/lib/cni",
 }
@@ -47,29 +49,36 @@ impl Paths {
         Self { root: root.into() }
     }
 
+    /// This machine's own. Kubernetes on Windows knows no other drive.
+    pub fn system() -> Self {
+        Self::at(if cfg!(windows) { r"C:\" } else { "/" })
+    }
+
     pub fn root(&self) -> &Path {
         &self.root
     }
 
     pub fn join(&self, path: impl AsRef<Path>) -> PathBuf {
-        self.root.join(path.as_ref().strip_prefix("/").unwrap_or(path.as_ref()))
+        let beneath =
+            path.as_ref().components().filter(|part| !matches!(part, Component::Prefix(_) | Component::RootDir));
+        self.root.components().chain(beneath).collect()
     }
 
     /// A path beneath the root, as the machine itself knows it.
     pub fn show(&self, path: &Path) -> String {
-        Path::new("/").join(path.strip_prefix(&self.root).unwrap_or(path)).display().to_string()
+        Self::system().join(path.strip_prefix(&self.root).unwrap_or(path)).display().to_string()
     }
 
     /// Whether this process owns the root, and so can read all of it.
     pub fn is_ours(&self) -> bool {
-        fs::metadata(&self.root).is_ok_and(|root| root.uid() == nix::unistd::geteuid().as_raw())
+        crate::os::can_read_all_of(&self.root)
     }
 
     /// Like `join`, but a link to an absolute path stays beneath the root.
     pub fn follow(&self, path: impl AsRef<Path>) -> PathBuf {
         let path = self.join(path);
         match fs::read_link(&path) {
-            Ok(target) if target.is_absolute() => self.join(target),
+            Ok(target) if target.has_root() => self.join(target),
             _ => path,
         }
     }

@@ -12,20 +12,25 @@ fn system(paths: &Paths) -> System {
     let measure = |read: fn(&sysinfo::System) -> u64| machine.as_ref().map_or(0, read);
     let (disk_bytes, disk_available_bytes) = files::disk_space(&paths.join("var/lib")).unwrap_or_default();
     let os = [sysinfo::System::name(), sysinfo::System::os_version()];
+    #[cfg(unix)]
+    let reboot_required = paths.join("run/reboot-required").exists();
+    #[cfg(windows)]
+    let reboot_required = crate::windows::registry::pending_reboot().is_some();
     System {
-        hostname: sysinfo::System::host_name().unwrap_or_default(),
+        hostname: crate::os::hostname(),
         os: os.into_iter().flatten().collect::<Vec<_>>().join(" "),
         kernel: sysinfo::System::kernel_version().unwrap_or_default(),
         architecture: sysinfo::System::cpu_arch(),
         boot_id: boot::id(paths),
         uptime_seconds: sysinfo::System::uptime().unwrap_or_default(),
         cpus: machine.as_ref().map_or(0, |machine| machine.cpus().len()),
-        load: sysinfo::System::load_average().map_or(0.0, |load| load.one),
+        // Windows keeps none.
+        load: if cfg!(windows) { 0.0 } else { sysinfo::System::load_average().map_or(0.0, |load| load.one) },
         memory_bytes: measure(sysinfo::System::total_memory),
         memory_available_bytes: measure(sysinfo::System::available_memory),
         disk_bytes,
         disk_available_bytes,
-        reboot_required: paths.join("run/reboot-required").exists(),
+        reboot_required,
     }
 }
 

@@ -1,9 +1,8 @@
 //! The files of an identity directory.
 
 use std::{
-    fs::{self, DirBuilder, File},
+    fs::{self, DirBuilder},
     io::{ErrorKind, Write},
-    os::unix::fs::DirBuilderExt,
     path::Path,
 };
 
@@ -15,15 +14,24 @@ pub(crate) fn read_pem(path: &Path) -> Result<String> {
     Ok(without_bom(&bytes).lines().flat_map(|line| [line.trim(), "\n"]).collect())
 }
 
+/// On Windows it takes its access list from its parent: a user's profile, or the agent's own directory.
+pub fn make_private_dir(dir: &Path) -> std::io::Result<()> {
+    let mut builder = DirBuilder::new();
+    #[cfg(unix)]
+    std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
+    builder.recursive(true).create(dir)
+}
+
 /// Writes a file that only its owner can read, whole or not at all.
 pub fn write_private(dir: &Path, name: &str, content: &str) -> Result<()> {
     let write = || {
-        DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
+        make_private_dir(dir)?;
         let mut draft = tempfile::NamedTempFile::new_in(dir)?;
         draft.write_all(content.as_bytes())?;
         draft.as_file().sync_all()?;
         draft.persist(dir.join(name))?;
-        File::open(dir)?.sync_all()
+        // Windows cannot open a directory as a file.
+        if cfg!(unix) { fs::File::open(dir)?.sync_all() } else { Ok(()) }
     };
     write().context(format!("writing {}", dir.join(name).display()))
 }

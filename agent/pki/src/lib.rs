@@ -19,7 +19,7 @@ use std::sync::Arc;
 pub use authority::{Authority, USER_DAYS};
 pub use certificate::{CertificateFacts, Principal, Role, read_certificates};
 pub use client::{Expected, client_config, explain_tls_error};
-pub use files::write_private;
+pub use files::{make_private_dir, write_private};
 pub use identity::Identity;
 pub use key::NodeKey;
 pub use ledger::{Issued, Ledger};

@@ -6,6 +6,8 @@
 mod command;
 mod hold;
 mod judge;
+mod packages;
+mod windows;
 
 use std::{
     os::unix::process::CommandExt,
@@ -20,6 +22,7 @@ use std::{
 
 pub use command::{Background, Ran};
 pub use judge::{Traffic, Verdict};
+pub use packages::Kind;
 use serde_json::Value;
 
 pub const CLUSTER_VERSION: &str = "1.32.3";

@@ -4,11 +4,11 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     fs,
     path::{Path, PathBuf},
-    sync::{Arc, Mutex, MutexGuard},
+    sync::{Arc, Mutex, MutexGuard, Weak},
 };
 
 use jiff::Timestamp;
-use nodeagent_host::{Host, Paths, boot, etcd::Member, files, kubelet, packages::KUBERNETES};
+use nodeagent_host::{Host, Paths, boot, etcd::Member, files, kubelet, packages::KUBERNETES, windows::Facts};
 use nodeagent_proto::{Package, Version, kubelet_version};
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -54,12 +54,20 @@ pub struct Parts {
     pub images: BTreeSet<String>,
     pub control_plane_runs: bool,
     pub etcd_members: Vec<Member>,
+    pub windows: Option<Facts>,
+    pub lacks_kubelet_service: bool,
+    pub has_wins: bool,
+    pub has_firewall_rule: bool,
+    /// The content of the agent's program when it last restarted.
+    pub running_agent: Option<String>,
+    pub has_guard: bool,
 }
 
 pub struct SimulatedMachine {
     pub name: String,
     pub paths: Paths,
     pub(super) cluster: Arc<SimulatedCluster>,
+    pub(super) this: Weak<Self>,
     parts: Mutex<Parts>,
     _dir: TempDir,
 }
@@ -81,12 +89,21 @@ impl SimulatedMachine {
             kubelet_enabled: true,
             containerd: Some(Package { name: "containerd".into(), version: "1.7.1".into(), held: false, intact: true }),
             running_containerd: Some("1.7.1".into()),
+            running_agent: Some("old".into()),
             ..Parts::default()
         };
         let paths = Paths::at(dir.path());
         write(&paths.join("etc/machine-id"), name);
         write(&paths.join("proc/sys/kernel/random/boot_id"), "boot");
-        Arc::new(Self { name: name.into(), paths, cluster: cluster.clone(), parts: Mutex::new(parts), _dir: dir })
+        write(&paths.join(Self::AGENT), "old");
+        Arc::new_cyclic(|this| Self {
+            name: name.into(),
+            paths,
+            cluster: cluster.clone(),
+            this: this.clone(),
+            parts: Mutex::new(parts),
+            _dir: dir,
+        })
     }
 
     /// A serving worker with a volume, a static pod, and a setting and a flag of its own.
@@ -159,7 +176,9 @@ impl SimulatedMachine {
         let mut parts = self.parts();
         let has_files =
             kubelet::membership(&self.paths).is_ok_and(|found| found.is_some()) && self.paths.kubelet_config().exists();
-        if let Some(version) = kubelet_version(&parts.packages).filter(|_| has_files && parts.kubelet.is_none()) {
+        if let Some(version) = kubelet_version(&parts.packages)
+            .filter(|_| has_files && parts.kubelet.is_none() && !parts.lacks_kubelet_service)
+        {
             (parts.kubelet, parts.pod_runs, parts.volume_is_mounted) = (Some((version, Timestamp::now())), true, true);
             parts.control_plane_runs = kubelet::is_control_plane(&self.paths);
             self.cluster.set_kubelet(&self.name, Some((version, boot::id(&self.paths))));
@@ -201,6 +220,9 @@ impl SimulatedMachine {
                     )
                 ),
             ),
+            ("services", format!("{:?}", (parts.lacks_kubelet_service, parts.has_wins, parts.has_guard))),
+            ("agent", format!("{:?}", (&parts.running_agent, text(self.paths.join(Self::AGENT))))),
+            ("C:/k", format!("{:?}", files::list(&self.paths.join("k")).map(|all| all.len()))),
             ("rebooted", (parts.reboots > 0).to_string()),
             (
                 "control plane",

@@ -5,8 +5,10 @@ mod apiserver;
 mod cluster;
 mod control_plane;
 mod machine;
+mod own_service;
 mod packages;
 mod parts;
+mod windows;
 
 use std::sync::Arc;
 

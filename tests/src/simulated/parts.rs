@@ -19,7 +19,8 @@ use nodeagent_host::{
     mounts::Mounts,
     network::{Configs, Network},
     runtime::{Pod, Runtime, containerd},
-    services::{Argument, Services},
+    services::{Argument, OwnService, Services},
+    windows::{WINS, Windows},
 };
 use nodeagent_proto::{
     self as proto, Discovery, Problem, Result, Service, ServiceAction, Token, Unit, Version, kubelet_version,
@@ -36,7 +37,7 @@ impl Services for SimulatedMachine {
         let since = if unit == Unit::Kubelet { since } else { Some(Timestamp::UNIX_EPOCH) };
         let running = since.is_some();
         let state = if running { "active (running)" } else { "inactive (dead)" }.into();
-        let installed = unit == Unit::Kubelet || parts.containerd.is_some();
+        let installed = if unit == Unit::Kubelet { !parts.lacks_kubelet_service } else { parts.containerd.is_some() };
         Ok(Service { unit, installed, state, running, enabled, pid: running.then_some(1), since, restarts: 0 })
     }
 
@@ -97,6 +98,20 @@ impl Services for SimulatedMachine {
         self.write("proc/sys/kernel/random/boot_id", &format!("boot-{}", self.parts().reboots));
         self.cut_power();
         Ok(())
+    }
+
+    async fn state_by_name(&self, unit: &str) -> Result<Option<String>> {
+        let exists =
+            if unit == WINS { self.parts().has_wins } else { unit == "kubelet" && !self.parts().lacks_kubelet_service };
+        Ok(exists.then(|| "running".into()))
+    }
+
+    fn windows(&self) -> Option<&dyn Windows> {
+        self.parts().windows.is_some().then_some(self)
+    }
+
+    fn own(&self) -> Result<&dyn OwnService> {
+        Ok(self)
     }
 
     async fn load_module(&self, _: &str) -> Result<()> {

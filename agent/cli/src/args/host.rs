@@ -101,6 +101,10 @@ pub enum ServiceCommand {
     Enable(ServiceArgs),
     /// Keep it from starting at boot
     Disable(ServiceArgs),
+    /// On Windows, create the service of a program that is in place
+    Create(ServiceArgs),
+    /// On Windows, stop and delete it; its program stays
+    Delete(ServiceArgs),
 }
 
 #[derive(Subcommand)]

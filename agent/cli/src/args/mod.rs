@@ -152,8 +152,16 @@ pub enum Command {
     /// Remove the agent, and nothing else
     #[command(after_help = "Examples: nodeagent uninstall w1; sudo nodeagent uninstall --local")]
     Uninstall(Uninstall),
-    /// Run the daemon, as its systemd unit does
+    /// Roll a new agent across idle nodes; one that does not come back healthy goes back by itself
+    #[command(after_help = "Examples: nodeagent self-update --all; nodeagent self-update w9 --binary nodeagent.exe")]
+    SelfUpdate(SelfUpdate),
+    /// Run the daemon, as its service does
     Serve,
+    #[command(hide = true, name = nodeagent_daemon::GUARD_COMMAND)]
+    GuardUpdate,
+    #[cfg(windows)]
+    #[command(hide = true, name = nodeagent_daemon::WRAPPER_COMMAND)]
+    RunKubelet,
     /// Show a machine on one screen, or many in a table
     #[command(after_help = "Examples: nodeagent status; nodeagent status w1; nodeagent status --all")]
     Status(Targets),
@@ -270,6 +278,9 @@ pub enum Command {
     Openapi,
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
+    /// Write a manual page for each command into a directory
+    #[command(hide = true)]
+    ManPages { dir: PathBuf },
 }
 
 #[cfg(test)]

@@ -34,6 +34,18 @@ pub struct Adopt {
 }
 
 #[derive(Args)]
+pub struct SelfUpdate {
+    #[command(flatten)]
+    pub changing: Changing,
+    /// A build to send to the nodes of its system and architecture, in place of this program; may be repeated
+    #[arg(long = "binary", value_name = "FILE")]
+    pub binaries: Vec<PathBuf>,
+    /// Also replace an agent that is newer than the build
+    #[arg(long)]
+    pub allow_downgrade: bool,
+}
+
+#[derive(Args)]
 pub struct Install {
     /// From `identity issue-node`; with neither this nor a token, a new agent serves only locally
     #[arg(long, value_name = "DIR")]

@@ -116,7 +116,9 @@ pub async fn uninstall(args: &Uninstall, global: &Global, ui: &Ui) -> Outcome {
         find(nodes, &visits).await.map(|machines| (visits, machines))
     };
     let (visits, mut machines) = prepare.await.map_err(Failure::refused)?;
-    machines.retain(|machine| !machine.is_windows());
+    for machine in machines.extract_if(.., |machine| machine.is_windows()) {
+        ui.preview(&format!("{} runs Windows, and is left out: remove the agent on the machine itself.", machine.name));
+    }
     let names: Vec<_> = machines.iter().map(|machine| machine.name.clone()).collect();
     ui.preview_steps("remove the agent", &[format!("Remove its unit, identity and binary from {}", names.join(", "))]);
     ui.preview(&format!("{}\n{}", args.pod.note(), what_is_kept(args.purge)));

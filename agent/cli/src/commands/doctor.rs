@@ -4,7 +4,7 @@ use std::{path::Path, time::Duration};
 
 use futures::StreamExt;
 use nodeagent_daemon::Host;
-use nodeagent_fleet::Cluster;
+use nodeagent_fleet::{Cluster, nodes::Node, windows};
 use nodeagent_proto::{
     Code, Diagnosis, DoctorRequest, Finding, IntendedJoin, Intent, Problem, Result, Severity, Unavailable, id,
 };
@@ -71,6 +71,30 @@ async fn examine_all(
     futures::stream::iter(targets).map(one).buffered(AT_ONCE).collect::<Vec<_>>().await.into_iter().collect()
 }
 
+/// For a Windows machine that has yet to join.
+async fn examine_cluster_for_windows(
+    targets: &[Target],
+    diagnoses: &mut [Diagnosis],
+    cluster: &Result<Cluster>,
+    global: &Global,
+) {
+    for (target, diagnosis) in targets.iter().zip(diagnoses).filter(|(_, diagnosis)| diagnosis.node_name.is_none()) {
+        let Ok(agent) = &target.client else { continue };
+        if !agent.status().await.is_ok_and(|status| status.system.is_windows()) {
+            continue;
+        }
+        let view = async {
+            windows::findings(cluster.as_ref().map_err(Clone::clone)?, &global.fleet()?, &Node::default()).await
+        };
+        match view.await {
+            Ok(findings) => diagnosis.findings.extend(findings),
+            Err(problem) => diagnosis
+                .unchecked
+                .push(Unavailable { part: "the cluster's fitness for Windows".into(), reason: problem.detail }),
+        }
+    }
+}
+
 fn show(targets: &[Target], diagnoses: &[Diagnosis], ui: &Ui) {
     for (target, diagnosis) in targets.iter().zip(diagnoses) {
         ui.set_for(&target.name, "diagnosis", diagnosis);
@@ -106,6 +130,7 @@ pub async fn run(args: &Doctor, global: &Global, ui: &Ui) -> Outcome {
     let (targets, request, draft) = prepare.await.map_err(Failure::refused)?;
     let cluster = global.cluster().await;
     let mut diagnoses = examine_all(&targets, &request, &cluster).await?;
+    examine_cluster_for_windows(&targets, &mut diagnoses, &cluster, global).await;
     show(&targets, &diagnoses, ui);
     if let Some((draft, out)) = draft.zip(args.bundle.as_deref().map(Path::to_owned)) {
         bundle::write(&targets, &diagnoses, draft, &out).await.map_err(Failure::failed)?;

@@ -46,9 +46,13 @@ pub async fn status_of(target: &Target) -> Result<Status> {
     match target.client.clone()?.status().await {
         Err(problem) if target.is_local && problem.code == Code::Unreachable => {
             let mut status = Host::this_machine().status().await;
-            let rights = if nix::unistd::geteuid().is_root() { "" } else { ", without root" };
+            let why = match nodeagent_daemon::is_admin() {
+                true => "it is not running, so this was read directly",
+                false if cfg!(windows) => "only administrators can ask it, so this was read directly",
+                false => "it is not running, so this was read directly, without root",
+            };
             let missing = |part: &str, reason: String| Unavailable { part: part.into(), reason };
-            status.unavailable.push(missing("agent", format!("it is not running, so this was read directly{rights}")));
+            status.unavailable.push(missing("agent", why.into()));
             status.unavailable.push(missing("operation", "only the agent knows".into()));
             Ok(status)
         }

@@ -20,6 +20,7 @@ mod operations;
 mod remove;
 mod rollout;
 mod rollouts;
+mod self_update;
 mod setup;
 mod trust;
 mod upgrade;
@@ -47,6 +48,11 @@ pub async fn run(command: Command, global: &Global, ui: &Ui) -> Outcome {
         Command::Uninstall(args) => adopt::uninstall(&args, global, ui).await,
         Command::Audit { targets, limit } => audit::run(&targets, limit, global, ui).await,
         Command::Serve => nodeagent_daemon::serve().await.map_err(Failure::failed),
+        Command::SelfUpdate(args) => self_update::run(&args, global, ui).await,
+        Command::GuardUpdate => self_update::guard().await.map_err(Failure::failed),
+        #[cfg(windows)]
+        Command::RunKubelet => nodeagent_daemon::run_kubelet().await.map_err(Failure::failed),
+        Command::ManPages { dir } => setup::man_pages(&dir).map_err(Failure::failed),
         Command::Completions { shell } => setup::completions(shell, ui),
         Command::Openapi => setup::openapi(ui),
         Command::Status(targets) => look::status(&targets, global, ui).await,
@@ -58,6 +64,12 @@ pub async fn run(command: Command, global: &Global, ui: &Ui) -> Outcome {
         Command::Service(ServiceCommand::Restart(args)) => chores::restart(&args, global, ui).await,
         Command::Service(ServiceCommand::Enable(args)) => service(ServiceAction::Enable, args).await,
         Command::Service(ServiceCommand::Disable(args)) => service(ServiceAction::Disable, args).await,
+        Command::Service(ServiceCommand::Create(args)) => {
+            change(Intent::CreateService { unit: args.unit.unit }, args.changing).await
+        }
+        Command::Service(ServiceCommand::Delete(args)) => {
+            change(Intent::DeleteService { unit: args.unit.unit }, args.changing).await
+        }
         Command::Packages(PackagesCommand::List(targets)) => look::packages(&targets, global, ui).await,
         Command::Packages(PackagesCommand::Pin(args)) => chores::pin(&args, global, ui).await,
         Command::Packages(PackagesCommand::Unpin { containerd, changing }) => {

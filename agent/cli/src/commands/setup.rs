@@ -62,7 +62,7 @@ pub fn what_is_kept(purge: bool) -> &'static str {
     if purge {
         "Kubernetes is not touched. The audit log, restore point, backups and etcd snapshots are lost for good."
     } else {
-        "Kubernetes is not touched. /var/lib/nodeagent and config.toml stay, unless you add --purge."
+        "Kubernetes is not touched. Its journal, backups and config.toml stay, unless you add --purge."
     }
 }
 
@@ -97,4 +97,9 @@ pub fn completions(shell: clap_complete::Shell, ui: &Ui) -> Outcome {
     ui.print(&script);
     ui.set("script", script);
     Ok(())
+}
+
+pub fn man_pages(dir: &Path) -> Result<()> {
+    let written = std::fs::create_dir_all(dir).and_then(|()| clap_mangen::generate_to(Cli::command(), dir));
+    written.context(format!("writing to {}", dir.display()))
 }

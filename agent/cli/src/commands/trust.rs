@@ -28,24 +28,29 @@ fn names<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
     if all.len() > 20 { format!("{shown} and {} more", all.len() - 20) } else { shown }
 }
 
-/// Every Linux node of the cluster, every machine that --agent names, and as unreachable, all else that was certified
+/// Every Linux node of the cluster, its enrolled Windows nodes, every machine that --agent names, and as unreachable, all else that was certified
 /// here. With --agent there need be no kubeconfig.
 async fn whole_fleet(global: &Global, agents: &Agents) -> Result<Vec<Member>> {
     let mut members: BTreeMap<_, _> =
         agents.addresses.keys().map(|name| (name.clone(), agents.client(name, None))).collect();
+    let issued = in_use(&agents.identity)?;
     match global.cluster().await {
         Ok(cluster) => match nodes::list(&cluster, None).await {
             Ok(found) => {
-                let linux = found.iter().map(Summary::of).filter(|node| node.operating_system != "windows");
+                let is_certified = |name: &str| issued.iter().any(|issued| issued.principal.name == name);
+                let ours = found
+                    .iter()
+                    .map(Summary::of)
+                    .filter(|node| node.operating_system != "windows" || is_certified(&node.name));
                 members
-                    .extend(linux.map(|node| (node.name.clone(), agents.client(&node.name, node.address.as_deref()))));
+                    .extend(ours.map(|node| (node.name.clone(), agents.client(&node.name, node.address.as_deref()))));
             }
             Err(problem) => drop(members.insert("the cluster's nodes".into(), Err(problem))),
         },
         Err(problem) if members.is_empty() => return Err(problem),
         Err(_) => {}
     }
-    for Issued { principal: Principal { role, name, .. }, .. } in in_use(&agents.identity)? {
+    for Issued { principal: Principal { role, name, .. }, .. } in issued {
         let (detail, cure) = match role {
             Role::Node => ("it has a certificate, but no Node", format!("add --agent {name}=ADDRESS")),
             Role::Enrolling => ("it has a token, and has not been enrolled", "adopt it".into()),

@@ -54,6 +54,9 @@ impl Access {
             | Intent::Fix {}
             | Intent::Provision { .. }
             | Intent::RemoveEtcdMember { .. }
+            | Intent::CreateService { .. }
+            | Intent::DeleteService { .. }
+            | Intent::SelfUpdate { .. }
             | Intent::Join { .. } => Self::Admin,
         }
     }
@@ -79,7 +82,9 @@ impl Caller {
     pub(crate) fn local(uid: u32, pid: Option<i32>) -> Self {
         let address = pid.map_or("local".into(), |pid| format!("local, pid {pid}"));
         match uid {
-            0 => Self::new("root (local)", Access::Admin, address),
+            0 => {
+                Self::new(if cfg!(windows) { "administrator (local)" } else { "root (local)" }, Access::Admin, address)
+            }
             _ => Self::new(format!("uid {uid} (local)"), Access::Status, address),
         }
     }

@@ -10,6 +10,7 @@ mod operations;
 mod oversight;
 mod problems;
 mod route;
+mod upload;
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -148,6 +149,13 @@ fn agent_routes() -> Vec<Route> {
             .named("revoke", "Refuse these certificates from now on, on open connections too")
             .takes::<proto::Revocations>()
             .gives::<proto::Revocations>()
+            .changes(),
+        Route::new("PUT /v1/agent/{sha256}", Admin, upload::receive)
+            .named("upload_agent", "Keep a program with this checksum, for a self-update")
+            .with::<String>("path", "sha256")
+            .takes_bytes()
+            .gives::<proto::Upload>()
+            .heavy()
             .changes(),
         Route::new("GET /v1/audit", Admin, oversight::audit)
             .named("get_audit", "The newest changes and denials, and the verdict on the whole log")

@@ -101,8 +101,8 @@ fn operation(route: &Route, types: &mut SchemaGenerator) -> Value {
     if !parameters.is_empty() {
         operation["parameters"] = parameters.into();
     }
-    if let Some(body) = route.body {
-        operation["requestBody"] = json!({"required": true, "content": {"application/json": {"schema": shape(body)}}});
+    if let Some((media_type, body)) = route.body {
+        operation["requestBody"] = json!({"required": true, "content": {media_type: {"schema": shape(body)}}});
     }
     operation
 }

@@ -14,6 +14,8 @@ use schemars::{JsonSchema, Schema, SchemaGenerator};
 use super::{Access, Call, Reply, limits, limits::Pool};
 use crate::Agent;
 
+const JSON: &str = "application/json";
+
 pub type Shape = fn(&mut SchemaGenerator) -> Schema;
 
 pub struct Parameter {
@@ -30,7 +32,8 @@ pub struct Route {
     pub(super) name: &'static str,
     pub(super) summary: &'static str,
     pub(super) parameters: Vec<Parameter>,
-    pub(super) body: Option<Shape>,
+    /// Its media type and shape.
+    pub(super) body: Option<(&'static str, Shape)>,
     /// Status, media type and shape of a success.
     pub(super) answer: (u16, &'static str, Shape),
     pool: Option<Pool>,
@@ -69,11 +72,19 @@ impl Route {
     }
 
     pub(super) fn takes<T: JsonSchema>(self) -> Self {
-        Self { body: Some(SchemaGenerator::subschema_for::<T>), ..self }
+        Self { body: Some((JSON, SchemaGenerator::subschema_for::<T>)), ..self }
+    }
+
+    /// The handler reads the body itself, within caps of its own.
+    pub(super) fn takes_bytes(self) -> Self {
+        Self {
+            body: Some(("application/octet-stream", SchemaGenerator::subschema_for::<super::openapi::Bytes>)),
+            ..self
+        }
     }
 
     pub(super) fn gives<T: JsonSchema>(self) -> Self {
-        self.answers::<T>(200, "application/json")
+        self.answers::<T>(200, JSON)
     }
 
     pub(super) fn answers<T: JsonSchema>(self, status: u16, media_type: &'static str) -> Self {
@@ -95,7 +106,7 @@ impl Route {
     /// The handler behind its layers. From outside in: the role, the pool, the body.
     pub(super) fn guarded(self, agent: &Arc<Agent>) -> MethodRouter<Arc<Agent>> {
         let Self { access, changes, mut handler, .. } = self;
-        if self.body.is_some() {
+        if self.body.is_some_and(|(media_type, _)| media_type == JSON) {
             handler = handler.route_layer(from_fn_with_state(agent.clone(), limits::read_body));
         }
         if let Some(pool) = self.pool {

@@ -34,16 +34,23 @@ pub fn scrub(text: &str) -> String {
 pub async fn bundle(host: &Host) -> BTreeMap<String, String> {
     let (paths, mut found) = (&host.paths, BTreeMap::new());
     let configs = cni::configs(&paths.cni_configs()).unwrap_or_default().into_iter().map(|config| config.file);
-    let sources = files::list(&paths.join("etc/apt/sources.list.d")).unwrap_or_default();
+    let sources = ["etc/apt/sources.list.d", "etc/yum.repos.d"]
+        .into_iter()
+        .flat_map(|dir| files::list(&paths.join(dir)).unwrap_or_default());
     let settings = [
         paths.kubelet_config(),
         paths.kubelet_instance_config(),
         paths.kubelet_flags(),
         paths.kubelet_defaults(),
+        paths.kubelet_sysconfig(),
         paths.containerd_config(),
     ];
     for file in settings.into_iter().chain(configs).chain(sources) {
-        found.extend(files::read_text(&file).transpose().map(|text| (format!("files{}", paths.show(&file)), text)));
+        found.extend(
+            files::read_text(&file)
+                .transpose()
+                .map(|text| (format!("files{}", paths.show(&file).replace("C:", "").replace('\\', "/")), text)),
+        );
     }
     for unit in Unit::ALL {
         let log = async { Ok(host.logs(unit, 2000, false).await?.collect::<Vec<_>>().await.join("\n")) };

@@ -17,6 +17,7 @@ use nodeagent_host::{
     kubelet::{self, Flag},
     processes::{self, Holder},
     runtime::Pod,
+    windows::Facts,
 };
 use nodeagent_proto::{
     Code, DoctorRequest, Membership, Package, Problem, Result, Runtime, Service, Unavailable, Unit, Version,
@@ -30,11 +31,14 @@ pub const KUBELET_PORT: u16 = 10250;
 pub struct Evidence {
     pub paths: Paths,
     pub distribution: Option<Installed>,
+    pub windows: Option<Facts>,
     pub member: Option<Membership>,
     /// The name that it has, or would join under.
     pub node_name: String,
     /// The URL of its apiserver, or of the one that it would join.
     pub server: Option<String>,
+    /// What it reaches that from; known only on Windows.
+    pub source_address: Option<IpAddr>,
     pub socket: String,
     pub socket_was_chosen: bool,
     pub live_sockets: Vec<&'static str>,
@@ -73,12 +77,18 @@ async fn if_due<T>(look: Option<impl Future<Output = Result<T>>>) -> Option<Resu
 }
 
 /// A socket file that nothing listens on is harmless.
+#[cfg(unix)]
 async fn live_sockets(paths: &Paths) -> Vec<&'static str> {
     let mut live = Vec::new();
     for socket in kubelet::USUAL_SOCKETS {
         live.extend(tokio::net::UnixStream::connect(paths.join(socket)).await.ok().map(|_| socket));
     }
     live
+}
+
+#[cfg(windows)]
+async fn live_sockets(_: &Paths) -> Vec<&'static str> {
+    Vec::new()
 }
 
 /// A stopped process is known to be frozen, with no wait for its silence.
@@ -97,7 +107,7 @@ impl Evidence {
     pub async fn gather(host: &Host, request: &DoctorRequest, agent_name: Option<&str>) -> Self {
         let (paths, join, is_root) = (&host.paths, request.join.as_ref(), host.paths.is_ours());
         let member = kubelet::membership(paths).ok().flatten();
-        let hostname = nix::unistd::gethostname().unwrap_or_default().to_string_lossy().trim().to_lowercase();
+        let hostname = nodeagent_host::os::hostname().trim().to_lowercase();
         let known_name = member.as_ref().map(|member| &*member.node_name).or(agent_name).unwrap_or(&hostname);
         let node_name = join.and_then(|join| join.node_name.as_deref()).unwrap_or(known_name).to_owned();
         let server = join.map(|join| format!("https://{}", join.discovery.endpoint));
@@ -145,6 +155,9 @@ impl Evidence {
             if_due(member.as_ref().map(|member| host.apiserver.pods(&member.node_name))),
         );
 
+        let facts = host.services.windows().map(|windows| windows.facts());
+        let source = host.services.windows().zip(server.as_deref());
+        let source = if_due(source.map(|(windows, server)| windows.source_address(server))).await;
         let (links, mut unchecked) = (host.network.links(), Vec::new());
         let mut skip =
             |part: &str, reason: &str| unchecked.push(Unavailable { part: part.into(), reason: reason.into() });
@@ -162,6 +175,7 @@ impl Evidence {
             ("iptables", chains.as_ref().err()),
             ("dpkg", database.as_ref().err().filter(|problem| problem.finding.is_none() && packages.is_ok())),
             ("sandboxes", sandboxes.as_ref().and_then(|all| all.as_ref().err()).filter(|_| runtime.is_ok())),
+            ("Windows", facts.as_ref().and_then(|facts| facts.as_ref().err())),
             ("links", links.as_ref().err()),
             ("the Node", node.as_ref().and_then(|node| node.as_ref().err())),
             ("the node's pods", pods.as_ref().and_then(|pods| pods.as_ref().err())),
@@ -196,6 +210,8 @@ impl Evidence {
             chains: chains.unwrap_or_default(),
             paths: paths.clone(),
             distribution: Installed::find(paths),
+            windows: facts.map(Result::unwrap_or_default),
+            source_address: source.and_then(Result::ok),
             member,
             node_name,
             server,
@@ -239,6 +255,15 @@ impl Evidence {
             other => Some(other.to_string()),
         };
         self.kubelet_flags.iter().rfind(|found| found.name == flag).map(|found| found.value.clone()).or_else(in_file)
+    }
+
+    /// Found by its address, since its name depends on the language, the driver and HNS.
+    pub fn adapter_with(&self, address: IpAddr) -> Option<&str> {
+        self.windows.as_ref()?.addresses.iter().find(|(own, _)| *own == address).map(|(_, name)| &**name)
+    }
+
+    pub fn adapter_to_cluster(&self) -> Option<(IpAddr, &str)> {
+        self.source_address.and_then(|address| Some((address, self.adapter_with(address)?)))
     }
 
     pub fn pod_ranges(&self) -> Vec<IpNet> {

@@ -99,7 +99,7 @@ pub fn packages(evidence: &Evidence) -> Vec<Found> {
         Some(Ok(Some(holder))) => {
             return vec![Found::warning(
                 id::DPKG_LOCKED,
-                format!("{holder} holds dpkg's lock"),
+                format!("{holder} holds the package manager's lock"),
                 "let it finish; never delete the lock",
             )];
         }
@@ -109,7 +109,7 @@ pub fn packages(evidence: &Evidence) -> Vec<Found> {
     let installed = evidence.packages.as_deref().unwrap_or_default();
     if let Some(broken) = installed.iter().find(|package| !package.intact) {
         let seen = format!(
-            "{} {} is only partly installed, which `dpkg --configure -a` may not repair",
+            "{} {} is only partly installed, which only a new installation is sure to repair",
             broken.name, broken.version
         );
         found.push(Found::error(id::PACKAGE_BROKEN, seen, "install it again with `nodeagent packages pin VERSION`"));
@@ -117,7 +117,10 @@ pub fn packages(evidence: &Evidence) -> Vec<Found> {
     let free: Vec<_> = installed.iter().filter(|package| !package.held).map(|package| &*package.name).collect();
     if !free.is_empty() {
         let seen = format!("a system upgrade could replace {}, which no hold protects", free.join(", "));
-        found.push(Found::warning(id::HOLDS_MISSING, seen, "hold them with `apt-mark hold`").cured_by([Cure::Hold]));
+        found.push(
+            Found::warning(id::HOLDS_MISSING, seen, "hold them with `apt-mark hold` or `dnf versionlock add`")
+                .cured_by([Cure::Hold]),
+        );
     }
     found
 }

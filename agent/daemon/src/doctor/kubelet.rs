@@ -10,6 +10,16 @@ use super::{Cure, Evidence, Found};
 use crate::steps::service::{fatal_words, has_crashed};
 
 pub fn service(evidence: &Evidence) -> Vec<Found> {
+    if evidence.windows.is_some()
+        && evidence.is_joined()
+        && evidence.kubelet.as_ref().is_some_and(|unit| !unit.installed)
+    {
+        return vec![Found::error(
+            id::KUBELET_STOPPED,
+            "the kubelet has no service",
+            "run `nodeagent service create kubelet`",
+        )];
+    }
     // Until it has joined, a kubelet always crashes.
     let Some(unit) = evidence.kubelet.as_ref().filter(|unit| unit.installed && evidence.is_joined()) else {
         return Vec::new();
@@ -17,12 +27,18 @@ pub fn service(evidence: &Evidence) -> Vec<Found> {
     let (cure, mut found) = (|action| [Cure::Service(Unit::Kubelet, action)], Vec::new());
     let (subject, settings) = match &evidence.distribution {
         Some(found) => (found.unit, "its settings are under /etc/rancher"),
+        None if evidence.windows.is_some() => {
+            ("the kubelet", r"its flags are in C:\k and C:\var\lib\kubelet\kubeadm-flags.env")
+        }
+        None if evidence.paths.kubelet_sysconfig().exists() && !evidence.paths.kubelet_defaults().exists() => {
+            ("the kubelet", "its flags are in /etc/sysconfig/kubelet and /var/lib/kubelet/kubeadm-flags.env")
+        }
         None => ("the kubelet", "its flags are in /etc/default/kubelet and /var/lib/kubelet/kubeadm-flags.env"),
     };
     if has_crashed(unit) {
         let seen = format!("{subject} exits as soon as it starts: {}", fatal_words(&evidence.kubelet_log));
         found.push(Found::error(id::KUBELET_CRASHING, seen, format!("correct what it names; {settings}")));
-    } else if unit.state.starts_with("inactive") {
+    } else if ["inactive", "stopped"].iter().any(|word| unit.state.starts_with(word)) {
         let seen = format!("{subject} is stopped");
         found.push(Found::error(id::KUBELET_STOPPED, seen, "start it").cured_by(cure(ServiceAction::Start)));
     }

@@ -12,6 +12,7 @@ mod network;
 mod preflight;
 mod proxy;
 mod runtime;
+mod windows;
 
 use std::path::PathBuf;
 
@@ -64,6 +65,24 @@ const OF_DISTRIBUTIONS: [Check; 11] = [
     network::addresses,
 ];
 
+const OF_WINDOWS: [Check; 15] = [
+    windows::release,
+    windows::machine,
+    join::clock,
+    join::certificate,
+    identity::expiry,
+    join::leftovers,
+    join::admission,
+    proxy::intercepted,
+    runtime::health,
+    host::disk,
+    host::skew,
+    windows::pki_link,
+    windows::adapter,
+    windows::fixed_name,
+    kubelet::service,
+];
+
 /// A safe remedy. They are applied in this order.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Cure {
@@ -78,6 +97,7 @@ pub enum Cure {
     RemoveLink(String),
     CleanBackend(String),
     ReleaseLeases(String),
+    LinkPki,
     Service(Unit, ServiceAction),
     RestartPod(String),
 }
@@ -123,6 +143,7 @@ fn error_if(is_broken: bool) -> Severity {
 
 pub fn check(evidence: &Evidence) -> Vec<Found> {
     let mut found: Vec<_> = match evidence.distribution {
+        None if evidence.windows.is_some() => OF_WINDOWS.iter().flat_map(|check| check(evidence)).collect(),
         None => CHECKS.iter().flat_map(|check| check(evidence)).collect(),
         Some(_) => OF_DISTRIBUTIONS.iter().flat_map(|check| check(evidence)).map(Found::only_by_its_unit).collect(),
     };

@@ -10,11 +10,21 @@ pub enum Purpose {
     InPlace,
     Rejoin,
     Reboot,
+    /// Of a Windows machine, which has yet to get the rest.
+    Provision,
 }
 
 /// What the operation itself cures, or has a check of its own for.
 fn is_beside_the_point(id: &str, purpose: Purpose) -> bool {
     match id {
+        id::WINDOWS_UNSUPPORTED
+        | id::WINDOWS_UNPATCHED
+        | id::MACHINE_TOO_SMALL
+        | id::CONTAINERS_FEATURE_MISSING
+        | id::TIME_SYNC_OFF
+        | id::REBOOT_PENDING
+        | id::NODE_NAME_FIXED => false,
+        _ if purpose == Purpose::Provision => true,
         id::DPKG_BROKEN
         | id::DPKG_LOCKED
         | id::HOLDS_MISSING

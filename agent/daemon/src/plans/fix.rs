@@ -49,6 +49,7 @@ impl Planner<'_> {
                 Cure::RemoveFile(file) => plan.then(RemoveFile { file: evidence.paths.show(&file) }),
                 Cure::CleanBackend(backend) => plan.then(CleanBackend { backend }),
                 Cure::ReleaseLeases(network) => plan.then(ReleaseLeases { network }),
+                Cure::LinkPki => plan.then(crate::steps::windows::MakeLayout {}),
                 Cure::Service(unit, action) => plan.then(service(unit, action)),
                 Cure::RemoveLink(link) => {
                     links.push(link);

@@ -24,6 +24,16 @@ pub fn check_skew(kubelet: Version, cluster: Version) -> Result<()> {
 }
 
 pub fn socket_url(given: &str) -> Result<String> {
+    if cfg!(windows) {
+        let pipe = given.trim().replace('\\', "/");
+        return match pipe.split_once("/./pipe/").filter(|(_, name)| !name.contains(char::is_whitespace)) {
+            Some((_, name)) => Ok(format!("npipe:////./pipe/{name}")),
+            None => Err(Problem::invalid(
+                format!("{given:?} is not a pipe"),
+                format!("give it as {}", kubelet::containerd_socket()),
+            )),
+        };
+    }
     let path = given.trim().trim_start_matches("unix://");
     if path.starts_with('/') && !path.contains(char::is_whitespace) {
         return Ok(format!("unix://{path}"));
@@ -54,15 +64,18 @@ impl Planner<'_> {
         }
     }
 
+    async fn require_kubeadm(&self, plan: &mut Plan) {
+        let version = self.host.kubeadm.version().await;
+        plan.require(version.map_err(|problem| problem.remedy("install it with `nodeagent packages pin VERSION`")));
+    }
+
     pub(super) async fn reset(&self) -> Result<Plan> {
         let (host, mut plan) = (self.host, Plan::new("reset the node"));
         let cri_socket = kubelet::cri_socket(&host.paths);
-        plan.require(
-            host.kubeadm
-                .version()
-                .await
-                .map_err(|problem| problem.remedy("install it with `nodeagent packages pin VERSION`")),
-        );
+        let needs_kubeadm = !self.is_past_kubeadm();
+        if needs_kubeadm {
+            self.require_kubeadm(&mut plan).await;
+        }
         plan.require(check_foreign_mounts(host));
         if plan.require(host.runtime.check_ready(&cri_socket).await).is_some() {
             self.warn_of_running_pods(&mut plan, &cri_socket, "are stopped").await;
@@ -76,19 +89,24 @@ impl Planner<'_> {
             ));
         }
         self.list_leftovers(&mut plan, Configs::All).await;
-        plan.notes.push("Packages, images and the Node object stay".into());
         let restart_if_refused = host.services.state(Unit::Kubelet).await?.running;
         plan.then(BackUp {});
         if kubelet::is_control_plane(&host.paths) {
             self.leave_control_plane(&mut plan, &cri_socket).await?;
         }
-        plan.then(Reset { cri_socket: cri_socket.clone(), restart_if_refused, way_back: None })
-            .then(CleanNetwork {
-                configs: Configs::All,
-                cri_socket: Some(cri_socket.clone()),
-                restart_if_failed: false,
-            })
-            .then(CheckClean { cri_socket });
+        if needs_kubeadm {
+            plan.then(Reset { cri_socket: cri_socket.clone(), restart_if_refused, way_back: None });
+        }
+        if host.services.windows().is_some() {
+            return self.tear_down(&mut plan, cri_socket).await.map(|()| plan);
+        }
+        plan.notes.push("Packages, images and the Node object stay".into());
+        plan.then(CleanNetwork {
+            configs: Configs::All,
+            cri_socket: Some(cri_socket.clone()),
+            restart_if_failed: false,
+        })
+        .then(CheckClean { cri_socket });
         Ok(plan)
     }
 
@@ -125,7 +143,7 @@ impl Planner<'_> {
             Evidence::gather(host, &DoctorRequest { join: Some(join), ..DoctorRequest::default() }, self.agent_name)
                 .await;
         preflight(&mut plan, &evidence, Purpose::Join, self.ignored_findings);
-        let Evidence { node_name, socket: cri_socket, .. } = evidence;
+        let (node_name, cri_socket) = (evidence.node_name.clone(), evidence.socket.clone());
         check_node_name(&node_name)?;
         if let Some(agent) = self.agent_name.filter(|agent| *agent != node_name) {
             plan.warnings
@@ -137,12 +155,10 @@ impl Planner<'_> {
                     .finding(id::JOIN_LEFTOVERS),
             );
         }
-        plan.require(
-            host.kubeadm
-                .version()
-                .await
-                .map_err(|problem| problem.remedy("install it with `nodeagent packages pin VERSION`")),
-        );
+        self.require_kubeadm(&mut plan).await;
+        if evidence.windows.is_some() {
+            self.set_up_kubelet(&mut plan, &evidence).await?;
+        }
         let discovery = discovery.clone();
         plan.then(KeepSettings { restore_point: None })
             .then(Join {
@@ -154,6 +170,7 @@ impl Planner<'_> {
                 enable: true,
             })
             .undo(Join::NAME, AbandonJoin { cri_socket });
+        Self::undo_set_up(&mut plan);
         Ok(plan)
     }
 }

@@ -9,7 +9,9 @@ mod provision;
 mod reboot;
 mod rollback;
 mod runtime;
+mod update;
 mod upgrade;
+mod windows;
 
 pub use membership::socket_url;
 use nodeagent_engine::PlanBuilder;
@@ -37,7 +39,10 @@ fn token(request: &OperationRequest) -> Result<&Token> {
 }
 
 pub async fn make(planner: &Planner<'_>, request: &OperationRequest) -> Result<Plan> {
-    let suits_any_host = matches!(request.intent, Intent::Service { .. } | Intent::Fix {} | Intent::Reboot {});
+    let suits_any_host = matches!(
+        request.intent,
+        Intent::Service { .. } | Intent::Fix {} | Intent::Reboot {} | Intent::SelfUpdate { .. }
+    );
     if let Some(distribution) = Installed::find(&planner.host.paths).filter(|_| !suits_any_host) {
         return Err(distribution.refusal());
     }
@@ -78,6 +83,9 @@ pub async fn make(planner: &Planner<'_>, request: &OperationRequest) -> Result<P
         Intent::RestoreRuntime { restore_point } => planner.restore_runtime(restore_point),
         Intent::Provision { blueprint } => planner.provision(blueprint).await,
         Intent::RemoveEtcdMember { name } => planner.remove_member(name).await,
+        Intent::CreateService { unit } => planner.create_service(*unit).await,
+        Intent::DeleteService { unit } => planner.delete_service(*unit).await,
+        Intent::SelfUpdate { sha256, allow_downgrade } => planner.self_update(sha256, *allow_downgrade).await,
     }
 }
 
@@ -86,7 +94,9 @@ impl Planner<'_> {
         let mut plan = Plan::new(format!("{action} {unit}"));
         let paths = &self.host.paths;
         if !self.host.services.state(unit).await?.installed {
-            plan.blockers.push(Problem::blocked(format!("{unit} is not installed"), "install its package first"));
+            let remedy =
+                self.host.services.windows().map_or("install its package first", |_| "see `nodeagent service create`");
+            plan.blockers.push(Problem::blocked(format!("{unit} is not installed"), remedy));
         } else if let Some(found) = Installed::find(paths).filter(|found| found.runs(unit)) {
             plan.title = format!("{action} {}", found.unit);
             let more = if found.is_server() { " and the node's control plane" } else { "" };
@@ -99,6 +109,7 @@ impl Planner<'_> {
             plan.warnings.push("The node will go NotReady, and after five minutes its pods will be evicted".into());
         }
         plan.then(ControlService { action, unit });
+        self.mind_dependents(&mut plan, action, unit)?;
         Ok(plan)
     }
 

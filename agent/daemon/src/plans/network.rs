@@ -59,7 +59,9 @@ impl Planner<'_> {
         let kubelet = host.services.state(Unit::Kubelet).await?;
         let serves = is_joined && (kubelet.running || kubelet.enabled);
         if has_leftovers {
-            let has_runtime = is_joined || host.paths.join(socket.trim_start_matches("unix://")).exists();
+            let has_runtime = is_joined
+                || host.paths.join(socket.trim_start_matches("unix://")).exists()
+                || host.runtime.check_ready(&socket).await.is_ok();
             if has_runtime && plan.require(host.runtime.check_ready(&socket).await).is_some() {
                 self.warn_of_running_pods(&mut plan, &socket, if is_joined { "restart" } else { "are stopped" }).await;
             }
@@ -80,6 +82,12 @@ impl Planner<'_> {
     }
 
     pub(super) fn restore_network(&self, name: Option<&str>) -> Result<Plan> {
+        if self.host.services.windows().is_some() {
+            return Err(Problem::blocked(
+                "HNS networks cannot be put back",
+                "restart the CNI's pod, which makes them again",
+            ));
+        }
         let kept = files::list(&self.state.backups().join("network"))?.into_iter().map(|dir| files::name_of(&dir));
         let kept: Vec<_> = kept.filter(|name| !name.starts_with('.')).collect();
         // The path that a cleanup printed is as good as the name.

@@ -88,6 +88,9 @@ impl Planner<'_> {
                 plan.require(super::membership::check_skew(target, cluster));
             }
         }
+        if let Err(problem) = self.host.packages.check_can_save(&resolution.changes).await {
+            plan.warnings.push(problem.detail);
+        }
         plan.then(Download { version: version.clone() }).then(SavePackages { version: version.clone() });
         switch_repository(&mut plan, request, &resolution);
         plan.then(self.install_step(version).await?);
@@ -97,7 +100,9 @@ impl Planner<'_> {
 
     pub(super) async fn unpin(&self) -> Result<Plan> {
         let mut plan = Plan::new("unpin packages");
-        if self.host.packages.installed().await?.iter().any(|package| package.held) {
+        if self.host.services.windows().is_some() {
+            plan.notes.push("Windows has no holds: nothing else replaces these programs".into());
+        } else if self.host.packages.installed().await?.iter().any(|package| package.held) {
             self.check_database(&mut plan).await;
             plan.warnings.push("A system upgrade may then replace the kubelet on a node that is serving".into());
             plan.then(Unhold {});

@@ -66,14 +66,18 @@ impl Planner<'_> {
         if self.host.paths.kubeconfig().exists() {
             return Err(Problem::blocked("this machine has already joined a cluster", "run `nodeagent reset` first"));
         }
+        if self.host.services.windows().is_some() {
+            return self.provision_windows().await;
+        }
         let mut plan = Plan::new("prepare the machine");
         self.check_database(&mut plan).await;
-        match (self.host.packages.offers_kubernetes().await?, blueprint.repository.clone()) {
+        let usable = blueprint.repository.clone().filter(|repository| self.host.packages.can_use(repository));
+        match (self.host.packages.offers_kubernetes().await?, usable) {
             (true, _) => {}
             (false, Some(repository)) => drop(plan.then(AddRepository { repository })),
             (false, None) => plan.blockers.push(Problem::blocked(
                 "no repository of this machine offers Kubernetes, and none of a node's can be copied",
-                "add the Kubernetes repository to its apt sources",
+                "add the Kubernetes repository to the machine",
             )),
         }
         self.provision_kernel(&mut plan);

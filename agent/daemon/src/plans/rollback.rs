@@ -38,7 +38,7 @@ impl Planner<'_> {
         plan.then(RestorePackages { restore_point: Some(point.name()) });
         if point.touched().exists() || kubelet_version(&now) != kubelet_version(&then) {
             let replaced = files_to_restore(&saved, live)?.into_iter().filter(|entry| live.join(entry).exists());
-            let replaced: Vec<_> = replaced.map(|entry| format!("/{}", entry.display())).collect();
+            let replaced: Vec<_> = replaced.map(|entry| live.show(&live.join(entry))).collect();
             if !replaced.is_empty() {
                 plan.notes.push(format!("These files are backed up, then replaced: {}", replaced.join(", ")));
             }

@@ -90,6 +90,9 @@ impl Planner<'_> {
         let mut plan = Plan::new(format!("prepare to upgrade to {}", upgrade.version));
         plan.facts.insert("node_name".into(), member.node_name.clone());
         let resolution = self.resolve(&mut plan, &upgrade.version).await?;
+        if !upgrade.no_rollback && self.state.restore_point(&upgrade.restore_point)?.header()?.is_none() {
+            plan.require(self.host.packages.check_can_save(&resolution.changes).await);
+        }
         let evidence = Evidence::gather(self.host, &DoctorRequest::default(), self.agent_name).await;
         let purpose = if strategy == Strategy::Rejoin { Purpose::Rejoin } else { Purpose::InPlace };
         preflight(&mut plan, &evidence, purpose, self.ignored_findings);

@@ -4,7 +4,7 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use axum::Router;
 use nodeagent_proto::{AuditChain, Result};
-use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
+use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::{TlsAcceptor, rustls};
 
 use super::{
@@ -16,7 +16,7 @@ use crate::{Access, Agent, Caller, router};
 const RELOAD_EVERY: Duration = Duration::from_secs(2);
 
 /// An error from `accept` is about one connection or a passing shortage, never a reason to stop listening.
-async fn accept_until_stopped<T, F: Future<Output = std::io::Result<T>>>(
+pub(super) async fn accept_until_stopped<T, F: Future<Output = std::io::Result<T>>>(
     agent: &Agent,
     accept: impl Fn() -> F,
     mut handle: impl FnMut(&Lobby, T),
@@ -31,18 +31,6 @@ async fn accept_until_stopped<T, F: Future<Output = std::io::Result<T>>>(
             }
         }
     }
-}
-
-/// Serves callers whom the kernel identifies.
-pub async fn listen_locally(agent: Arc<Agent>, listener: UnixListener) {
-    let routes = router(agent.clone());
-    let handle = |lobby: &Lobby, (stream, _): (UnixStream, _)| {
-        let Ok(peer) = stream.peer_cred() else { return };
-        let (caller, seat) = (Caller::local(peer.uid(), peer.pid()), lobby.enter(peer.uid().to_string()));
-        let (serving, routes) = (agent.clone(), routes.clone());
-        agent.tasks.spawn(async move { converse(&serving, routes, caller, seat, stream).await });
-    };
-    accept_until_stopped(&agent, || listener.accept(), handle).await;
 }
 
 async fn greet(agent: &Agent, routes: Router, seat: Seat, stream: TcpStream, address: SocketAddr) -> Result<()> {

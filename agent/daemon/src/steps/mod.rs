@@ -14,6 +14,8 @@ pub mod restore;
 pub mod runtime;
 pub mod service;
 pub mod settings;
+pub mod update;
+pub mod windows;
 
 use std::{path::Path, time::Duration};
 
@@ -77,6 +79,14 @@ actions!(Machine:
     settings::CheckKubeletFlags,
     settings::KeepSettings,
     settings::UpgradeConfig,
+    update::TryAgent,
+    update::ReplaceAgent,
+    update::RestoreAgent,
+    windows::MakeLayout,
+    windows::CreateService,
+    windows::DeleteService,
+    windows::FirewallRule,
+    windows::RemoveOwnFiles,
 );
 
 const MINUTE: Duration = Duration::from_secs(60);

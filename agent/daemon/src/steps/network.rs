@@ -39,7 +39,8 @@ impl Action for CleanNetwork {
     const NAME: &'static str = "clean-network";
 
     fn summary(&self) -> String {
-        "Back up, then remove the chains, links and files of Kubernetes and its CNI".into()
+        let what = if cfg!(windows) { "HNS networks" } else { "chains, links and files" };
+        format!("Back up, then remove the {what} of Kubernetes and its CNI")
     }
 
     fn effect(&self) -> Effect {

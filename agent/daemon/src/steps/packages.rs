@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{DONE, MINUTE, Machine, service::set_kubelet_enabled};
 
-/// Long enough to wait for dpkg's lock and then install.
+/// Long enough to wait for the package manager's lock and then install.
 pub const INSTALL_DEADLINE: Duration = Duration::from_secs(25 * 60);
 
 #[derive(Serialize, Deserialize)]

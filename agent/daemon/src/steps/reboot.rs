@@ -20,7 +20,7 @@ impl Action for Reboot {
     const NAME: &'static str = "reboot";
 
     fn summary(&self) -> String {
-        "Reboot through logind".into()
+        if cfg!(windows) { "Reboot" } else { "Reboot through logind" }.into()
     }
 
     fn effect(&self) -> Effect {

@@ -194,6 +194,7 @@ impl Action for RestoreKubelet {
             added.iter().try_for_each(|path| files::remove(path))?;
             archive::restore(&saved, live, &files_to_restore(&saved, live)?)?;
         }
+        super::windows::mend_layout(host)?;
         start_kubelet(host, ServiceAction::Start, notes).await?;
         files::remove(&point.touched())?;
         DONE

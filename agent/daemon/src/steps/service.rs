@@ -10,9 +10,9 @@ use serde::{Deserialize, Serialize};
 
 use super::{DONE, MINUTE, Machine, POLL, patiently};
 
-/// With `Restart=always`, a unit that keeps exiting never reaches "failed".
+/// With `Restart=always`, a unit that keeps exiting never reaches "failed". On Windows its wrapper pauses.
 pub fn has_crashed(service: &Service) -> bool {
-    service.state.contains("auto-restart") || service.state.starts_with("failed")
+    service.state.contains("auto-restart") || ["failed", "paused"].iter().any(|word| service.state.starts_with(word))
 }
 
 /// The last error in a unit's log. The kubelet writes a long one over several lines, between `<` and `>`.
@@ -65,7 +65,7 @@ pub async fn wait_until_healthy(host: &Host, unit: Unit, notes: &Notes) -> Resul
 fn containerd_socket(host: &Host) -> String {
     Some(kubelet::cri_socket(&host.paths))
         .filter(|socket| socket.contains("containerd"))
-        .unwrap_or("unix:///run/containerd/containerd.sock".into())
+        .unwrap_or(kubelet::containerd_socket().into())
 }
 
 /// Just after a boot the kubelet may have exited for want of a runtime, so that comes first.

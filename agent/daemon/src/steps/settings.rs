@@ -112,8 +112,9 @@ impl Action for KeepSettings {
         // Waited for here, while the kubelet is still whole, and not between a reset and a join.
         let lock_is_free = || async {
             let holder = host.packages.check().await.ok().flatten().filter(|_| self.restore_point.is_some());
-            holder
-                .map_or(Ok(()), |holder| Err(Problem::blocked(format!("{holder} holds dpkg's lock"), "let it finish")))
+            holder.map_or(Ok(()), |holder| {
+                Err(Problem::blocked(format!("{holder} holds the package manager's lock"), "let it finish"))
+            })
         };
         patiently(MINUTE * 5, notes, lock_is_free).await?;
         let point = self.restore_point.as_deref().map(|name| machine.state.restore_point(name)).transpose()?;

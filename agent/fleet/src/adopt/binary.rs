@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, path::PathBuf};
 
-use nodeagent_proto::{Context, Problem, Result};
+use nodeagent_proto::{Context, Problem, Result, System};
 use sha2::{Digest, Sha256};
 
 pub struct Binary {
@@ -12,8 +12,14 @@ pub struct Binary {
 
 pub struct Binaries(BTreeMap<&'static str, Binary>);
 
-/// As Kubernetes names it, read from the ELF header: a file's name can lie.
+const WINDOWS: &str = "Windows on amd64";
+
+/// As Kubernetes names it, read from the file's header: its name can lie.
 fn architecture(program: &[u8]) -> Option<&'static str> {
+    if program.starts_with(b"MZ") {
+        let header = u32::from_le_bytes(*program.get(60..)?.first_chunk()?) as usize;
+        return program.get(header..)?.starts_with(b"PE\0\0\x64\x86").then_some(WINDOWS);
+    }
     let header = program.get(..20).filter(|header| header.starts_with(b"\x7fELF"))?;
     Some(match (header[5], header[18], header[19]) {
         (1, 62, 0) => "amd64",
@@ -32,7 +38,8 @@ impl Binaries {
         let mut all = BTreeMap::new();
         let own = std::env::current_exe().context("finding this program")?;
         for file in files.iter().chain([&own]) {
-            let unusable = |why| Problem::invalid(why, "give --binary the unpacked `nodeagent` of a Linux release");
+            let unusable =
+                |why| Problem::invalid(why, "give --binary a release's bare program, not a package or an archive");
             let bytes = std::fs::read(file)
                 .context(format!("reading {}", file.display()))
                 .map_err(|why| unusable(why.detail))?;
@@ -41,10 +48,20 @@ impl Binaries {
                     all.entry(found).or_insert_with(|| Binary { sha256: hex::encode(Sha256::digest(&bytes)), bytes });
                 }
                 None if *file == own => {}
-                None => return Err(unusable(format!("{} is not a Linux program", file.display()))),
+                None => return Err(unusable(format!("{} is not a program for a node", file.display()))),
             }
         }
         Ok(Self(all))
+    }
+
+    pub fn suited_to(&self, system: &System) -> Result<&Binary> {
+        self.built_for(match &*system.architecture {
+            _ if system.is_windows() => WINDOWS,
+            "x86_64" => "amd64",
+            "aarch64" => "arm64",
+            "armv7l" => "arm",
+            same => same,
+        })
     }
 
     pub fn built_for(&self, architecture: &str) -> Result<&Binary> {
@@ -68,6 +85,6 @@ mod tests {
         std::fs::write(&archive, b"\x1f\x8b").unwrap();
         assert!(Binaries::load(&[]).unwrap().built_for("s390x").is_err());
         assert_eq!(Binaries::load(&[s390x]).unwrap().built_for("s390x").unwrap().bytes.len(), 20);
-        assert!(Binaries::load(&[archive]).err().unwrap().detail.contains("is not a Linux program"));
+        assert!(Binaries::load(&[archive]).err().unwrap().detail.contains("is not a program for a node"));
     }
 }

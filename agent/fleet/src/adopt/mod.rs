@@ -8,7 +8,7 @@ mod pod;
 
 use std::{collections::BTreeSet, path::PathBuf};
 
-pub use binary::Binaries;
+pub use binary::{Binaries, Binary};
 use kube::ResourceExt;
 use nodeagent_pki::{Authority, Ledger};
 use nodeagent_proto::{Code, Problem, Result, Serial, VERSION, Version};
@@ -81,10 +81,14 @@ impl Adopter {
 
     async fn choose(&self, machine: &Machine, shut_out: &BTreeSet<String>) -> Result<Way> {
         let (name, by_pod) = (&machine.name, self.visits.as_ref().zip(machine.node.as_ref()));
-        if machine.is_windows() {
-            return Ok(Way::Leave("skipped: it runs Windows".into()));
-        }
         let running = self.running_version(machine).await;
+        if machine.is_windows() {
+            return Ok(match (running, self.find_token(name, machine.address().as_deref()).await) {
+                (Ok(version), _) => Way::Leave(format!("its agent already answers, at {version}")),
+                (_, Some(Ok(token))) => Way::Token(token),
+                _ => Way::Leave("skipped: it runs Windows, which takes the MSI and a token".into()),
+            });
+        }
         match &running {
             Ok(version)
                 if by_pod.is_none() || (!self.force && Version::within(version) >= Version::within(VERSION)) =>
@@ -145,6 +149,10 @@ impl Adopter {
             let problem = problem.state("the agent is installed and running there");
             if problem.code == Code::Unreachable { problem.remedy(remedy) } else { problem }
         })?;
+        if matches!(way, Way::Pod(Some(old)) if *old == version && Version::within(old) < Version::within(VERSION)) {
+            let detail = format!("its agent stays at {version}, as one from a package does");
+            return Err(Problem::blocked(detail, "upgrade the package, or use `nodeagent self-update`"));
+        }
         if let Some((visits, _)) = by_pod {
             let text = format!("nodeagent {version} installed by {}", self.agents.identity.principal.name);
             visits.cluster.announce(&machine.name, "AgentInstalled", &text, None).await;
@@ -173,7 +181,7 @@ impl Visits {
 
     /// Has each node's own binary remove itself, which works even where the agent no longer answers.
     pub async fn uninstall(&self, nodes: &[String], binary: &str, purge: bool, done: impl Fn(&str, Result<()>)) {
-        const UNINSTALL: &str = r#"[ ! -e "$1" ] || "$@""#;
+        const UNINSTALL: &str = r#"for program in "$1" /usr/bin/nodeagent; do [ ! -e "$program" ] || { shift; exec "$program" "$@"; }; done"#;
         let command = [&[binary, "uninstall", "--local", "--yes"][..], if purge { &["--purge"] } else { &[] }].concat();
         let uninstall = async |node: &String| {
             let outcome = self.run(node, (UNINSTALL, &command), async |_, _| Ok::<_, Problem>(())).await;

@@ -6,7 +6,10 @@ use std::collections::BTreeMap;
 use k8s_openapi::api::core::v1::{Node, NodeSpec, Taint};
 use kube::{ResourceExt, api::PostParams};
 use nodeagent_engine::{Action, PlanBuilder};
-use nodeagent_proto::{Blueprint, Effect, Intent, Plan, Problem, Result, Version, check_node_name};
+use nodeagent_proto::{
+    Blueprint, Effect, Intent, OperationRequest, Plan, Problem, Result, Severity, Status, System, Version,
+    check_node_name,
+};
 
 use super::{
     Care, Job,
@@ -72,19 +75,27 @@ impl Newcomer {
     }
 }
 
-/// The settings of a node that works, workers first, and that node's name.
-async fn find_model(cluster: &Cluster, agents: &Agents) -> Result<Option<(String, Blueprint)>> {
-    let mut nodes = some_nodes(cluster, "kubernetes.io/os=linux").await?;
+/// The settings of a node that works, and that node's name. Workers come first, and then the machine's own
+/// distribution, whose repository it can use.
+async fn find_model(cluster: &Cluster, agents: &Agents, like: &System) -> Result<Option<(String, Blueprint)>> {
+    let mut nodes =
+        some_nodes(cluster, &format!("kubernetes.io/os={}", if like.is_windows() { "windows" } else { "linux" }))
+            .await?;
     nodes.sort_by_key(Summary::is_control_plane);
+    let mut first = None;
     for node in nodes {
         let Ok(agent) = agents.client(&node.name, node.address.as_deref()) else { continue };
-        if let Some(runtime) = agent.status().await.ok().and_then(|status| status.runtime) {
+        if let Ok(Status { runtime: Some(runtime), system, .. }) = agent.status().await {
             let (repository, sandbox_image) = (agent.repository().await.ok(), runtime.sandbox_image);
             let systemd_cgroups = runtime.cgroup_driver.map(|driver| driver == "systemd");
-            return Ok(Some((node.name, Blueprint { repository, systemd_cgroups, sandbox_image })));
+            let model = (node.name, Blueprint { repository, systemd_cgroups, sandbox_image });
+            if system.os.split(' ').next() == like.os.split(' ').next() {
+                return Ok(Some(model));
+            }
+            first.get_or_insert(model);
         }
     }
-    Ok(None)
+    Ok(first)
 }
 
 /// Has the apiserver judge the labels and taints, and our right to make the Node.
@@ -103,7 +114,9 @@ async fn plan_joining(job: &mut Job, newcomer: &Newcomer, version: Version, blue
     try_creating(cluster, &job.record.node).await?;
     let (provision, pin) =
         (Intent::Provision { blueprint }, Intent::PinPackages { version: version.to_string().parse()? });
-    let on_host = agent.plan(&provision.clone().into()).await?;
+    let ignore_findings = newcomer.ignore_findings.clone();
+    let on_host =
+        agent.plan(&OperationRequest { ignore_findings: ignore_findings.clone(), ..provision.clone().into() }).await?;
     take_remarks(plan, &on_host);
     // With no repository yet, there is nothing to ask about the packages.
     if on_host.blockers.is_empty() && on_host.step("add-repository").is_none() {
@@ -112,15 +125,14 @@ async fn plan_joining(job: &mut Job, newcomer: &Newcomer, version: Version, blue
     plan.then(MintToken {}).undo(MintToken::NAME, DeleteToken {});
     if !on_host.steps.is_empty() {
         plan.notes.extend(on_host.steps.iter().map(|step| format!("Prerequisite: {}", step.summary)));
-        Operate::new("provision", "Give the machine its prerequisites", Effect::Changes, provision).add_to(plan);
+        let step = Operate::new("provision", "Give the machine its prerequisites", Effect::Changes, provision);
+        Operate { ignore_findings: ignore_findings.clone(), ..step }.add_to(plan);
     }
-    Operate::new("pin", format!("Install and hold kubeadm, kubelet and kubectl {version}"), Effect::Changes, pin)
-        .add_to(plan);
+    Operate::new("pin", format!("Install and hold Kubernetes {version}"), Effect::Changes, pin).add_to(plan);
     plan.then(Enlist {});
     let discovery = token::discovery(cluster).await?;
     let summary = format!("Join {}", discovery.endpoint);
     let join = Intent::Join { discovery, node_name: Some(newcomer.name.clone()), cri_socket: None };
-    let ignore_findings = newcomer.ignore_findings.clone();
     Operate { with_token: true, ignore_findings, ..Operate::new("join", summary, Effect::Destroys, join) }.add_to(plan);
     Ok(())
 }
@@ -176,15 +188,24 @@ pub async fn plan_add(cluster: &Cluster, agents: &Agents, newcomer: &Newcomer, c
         }
     }
 
-    let (model, blueprint) = find_model(cluster, agents).await?.unwrap_or_default();
+    let (model, blueprint) = find_model(cluster, agents, &host.system).await?.unwrap_or_default();
     let image = blueprint.sandbox_image.clone().or(host.runtime.and_then(|runtime| runtime.sandbox_image));
+    if host.system.is_windows() {
+        let plan = &mut job.record.plan;
+        for finding in crate::windows::findings(cluster, agents, &drafted).await? {
+            match finding.severity == Severity::Error && !newcomer.ignore_findings.contains(&finding.id) {
+                true => plan.blockers.push(finding.into_blocker()),
+                false => plan.warnings.push(format!("{} [{}]", finding.evidence, finding.id)),
+            }
+        }
+    }
     if !is_member {
         job.record.plan.notes.extend((!model.is_empty()).then(|| format!("What it lacks is set up as on {model}")));
         plan_joining(&mut job, newcomer, version, blueprint).await?;
     }
     let expected = job.record.before.kubelet_version.unwrap_or(version);
     let mut verify = plan_verify(&mut job, image, care, expected, None).await?;
-    let pods = nodes::pods(cluster, &model).await?;
+    let pods = if model.is_empty() { Vec::new() } else { nodes::pods(cluster, &model).await? };
     (verify.daemonsets, verify.only_if_placed) = (ready_daemonsets(&pods), true);
     job.record.plan.then(verify).then(Uncordon {}).then(DeleteToken {});
     Ok(job)

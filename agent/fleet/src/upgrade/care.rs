@@ -127,13 +127,6 @@ pub(super) async fn plan_refresh(job: &mut Job, verify: &Verify, care: &Care, se
     Ok(())
 }
 
-pub(super) fn check_is_linux(node: &Summary) -> Result<()> {
-    if node.operating_system == "windows" {
-        return Err(Problem::blocked(format!("{} runs Windows", node.name), "nodeagent maintains Linux nodes only"));
-    }
-    Ok(())
-}
-
 /// Takes over what an agent has to say about its own part of a job.
 pub(super) fn take_remarks(plan: &mut Plan, on_host: &Plan) {
     plan.notes.extend(on_host.notes.clone());

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Care, Job, Setting,
-    care::{check_is_linux, plan_baseline, plan_drain, plan_refresh, plan_verify, take_remarks},
+    care::{plan_baseline, plan_drain, plan_refresh, plan_verify, take_remarks},
     earlier::{CHORE, Found, INHERITED, find},
     record::Record,
     roll::Roll,
@@ -136,7 +136,6 @@ pub async fn plan_chore(
     if let Chore::Roll { daemonset, hash, drain } = chore {
         return Roll { daemonset, hash, drain: *drain, failed: failed.as_ref() }.plan(job, care, setting).await;
     }
-    check_is_linux(&before)?;
     let agent = agents.client(name, before.address.as_deref())?;
     let Some(mut operate) = chore.step(&job.record.restore_point) else { return Ok(job) };
     let host = agent.status().await?;

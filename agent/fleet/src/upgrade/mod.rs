@@ -99,3 +99,11 @@ impl std::fmt::Display for Goal {
         flags.iter().filter(|(is_set, _)| *is_set).try_for_each(|(_, flag)| f.write_str(flag))
     }
 }
+
+/// Refuses a node that is in the middle of a job, whose agent is idle between that job's operations.
+pub(crate) async fn check_has_no_job(cluster: &crate::Cluster, name: &str) -> nodeagent_proto::Result<()> {
+    match record::Record::load(cluster, name).await? {
+        Some((record, _)) if record.progress().state.is_active() => Err(record.is_in_the_way()),
+        _ => Ok(()),
+    }
+}

@@ -7,7 +7,7 @@ use nodeagent_proto::{Intent, OperationRequest, Plan, Problem, Result, State, St
 
 use super::{
     Job, Options, Setting,
-    care::{check_is_linux, plan_baseline, plan_drain, plan_refresh, plan_verify, sandbox_image, take_remarks},
+    care::{plan_baseline, plan_drain, plan_refresh, plan_verify, sandbox_image, take_remarks},
     control_plane::plan_control_plane,
     earlier::{Found, INHERITED, find},
     plan_snapshot,
@@ -97,7 +97,6 @@ async fn plan_afresh(
         None => record.restore_point = format!("upgrade-{}", record.attempt),
     }
     let before = record.before.clone();
-    check_is_linux(&before)?;
     if let Some(distribution) = nodes::distribution(node) {
         let remedy = "upgrade it through Rancher, or with its own installer";
         return Err(Problem::blocked(format!("{name} runs {distribution}, and this is for kubeadm nodes"), remedy));

@@ -7,7 +7,7 @@ use nodeagent_proto::{Effect, Intent, Plan, Problem, Result, ServiceAction, Stat
 
 use super::{
     Care, Job,
-    care::{check_is_linux, plan_drain, take_remarks},
+    care::{plan_drain, take_remarks},
     earlier::{CHORE, INHERITED},
     record::Record,
     steps::{DeleteToken, node::Cordon, operate::Operate, retire::DeleteNode},
@@ -58,7 +58,6 @@ pub async fn plan_remove(
         None => {}
     }
     let mut job = Job::new(cluster, agents, Record::draft(node, None, stored.as_ref()), stored.as_ref());
-    check_is_linux(&job.record.before)?;
     let agent = agents.client(name, job.record.before.address.as_deref())?;
     let host = agent.status().await.map_err(|problem| removal::suggest_gone(problem, name))?;
     let on_host = agent.plan(&Intent::Reset {}.into()).await?;
@@ -77,7 +76,8 @@ pub async fn plan_remove(
         plan.blockers.push(Problem::blocked(detail, empty_it_first(name)));
     }
     plan.notes.retain(|note| !note.contains("the Node object stay"));
-    plan.notes.push("Packages, images and the agent stay, so `nodeagent add` can bring it back".into());
+    let stays = if host.system.is_windows() { "containerd" } else { "Packages" };
+    plan.notes.push(format!("{stays}, images and the agent stay, so `nodeagent add` can bring it back"));
     let is_control_plane = on_host.facts.contains_key("control_plane");
     let endpoint = reqwest::Url::parse(cluster.server()).ok();
     let endpoint = endpoint.as_ref().and_then(|url| Some(url.host_str()?.trim_matches(['[', ']'])));
@@ -103,9 +103,18 @@ pub async fn plan_remove(
     }
     let (plan, kubelet) = (&mut job.record.plan, |action| Intent::Service { action, unit: Unit::Kubelet });
     reset.add_to(plan);
-    Operate::new("disable", "Keep the kubelet from starting at boot", Effect::Changes, kubelet(ServiceAction::Disable))
+    // On Windows the reset has deleted the service.
+    if !host.system.is_windows() {
+        Operate::new(
+            "disable",
+            "Keep the kubelet from starting at boot",
+            Effect::Changes,
+            kubelet(ServiceAction::Disable),
+        )
         .add_to(plan);
-    Operate::new("stop", "Make sure that it is stopped", Effect::Changes, kubelet(ServiceAction::Stop)).add_to(plan);
+        Operate::new("stop", "Make sure that it is stopped", Effect::Changes, kubelet(ServiceAction::Stop))
+            .add_to(plan);
+    }
     plan.then(DeleteNode {});
     if failed.is_some_and(|failed| failed.chore() != Some(REMOVE)) {
         plan.then(DeleteToken {});

@@ -5,7 +5,7 @@ use nodeagent_proto::{Problem, Result};
 
 use super::{
     Care, Job, Setting,
-    care::{check_is_linux, plan_baseline, plan_drain, plan_verify, sandbox_image},
+    care::{plan_baseline, plan_drain, plan_verify, sandbox_image},
     record::Record,
     steps::{
         node::{Cordon, Uncordon},
@@ -33,7 +33,6 @@ impl Roll<'_> {
         if !is_outdated && !is_retried {
             return Ok(job);
         }
-        check_is_linux(&before)?;
         let never_ran = || Problem::blocked("the node has never reported a kubelet version", "leave it out");
         let version = before.kubelet_version.ok_or_else(never_ran)?;
         let image = sandbox_image(&job.agents.client(&before.name, before.address.as_deref())?).await?;

@@ -5,7 +5,7 @@ use nodeagent_proto::{Code, Effect, Intent, Plan, Problem, Result, Version};
 
 use super::{
     Care, Job, Setting,
-    care::{check_is_linux, plan_drain, plan_verify, sandbox_image},
+    care::{plan_drain, plan_verify, sandbox_image},
     earlier::{Found, INHERITED, find},
     record::Record,
     steps::{
@@ -37,7 +37,6 @@ pub(crate) async fn plan_rollback_within(
     let mut record = Record::draft(&node, None, stored.as_ref());
     // A chore saves no restore point, so it is the upgrade before it that is meant.
     let earlier = stored.clone().filter(|stored| stored.chore().is_none());
-    check_is_linux(&record.before)?;
     let agent = agents.client(name, record.before.address.as_deref())?;
     let intent = Intent::Rollback { restore_point: earlier.as_ref().map(|earlier| earlier.restore_point.clone()) };
     let on_host = agent.plan(&intent.into()).await.map_err(|problem| match problem.code {

@@ -1,6 +1,10 @@
 //! Walks one bucket of a bbolt file, read-only. Any fault in the file gives `None`, never a panic or a loop.
 
-use std::{collections::HashSet, fs::File, os::unix::fs::FileExt};
+use std::{
+    collections::HashSet,
+    fs::File,
+    io::{Read, Seek, SeekFrom},
+};
 
 const MAGIC: u32 = 0xED0C_DAED;
 const PAGE_HEADER: usize = 16;
@@ -23,6 +27,10 @@ fn u64_at(data: &[u8], at: usize) -> Option<u64> {
     bytes(data, at).map(u64::from_le_bytes)
 }
 
+fn read_at(mut file: &File, offset: u64, into: &mut [u8]) -> Option<()> {
+    file.seek(SeekFrom::Start(offset)).and_then(|_| file.read_exact(into)).ok()
+}
+
 pub struct Database<'a> {
     file: &'a File,
     page_size: u64,
@@ -33,7 +41,7 @@ impl<'a> Database<'a> {
     pub fn open(file: &'a File) -> Option<Self> {
         let meta = |offset: u64| {
             let mut page = [0; 80];
-            file.read_exact_at(&mut page, offset).ok()?;
+            read_at(file, offset, &mut page)?;
             let (page_size, root, transaction) = (u32_at(&page, 24)? as u64, u64_at(&page, 32)?, u64_at(&page, 64)?);
             (bytes(&page, 16) == Some(MAGIC.to_le_bytes())).then_some((transaction, page_size, root))
         };
@@ -44,10 +52,10 @@ impl<'a> Database<'a> {
 
     fn page(&self, id: u64) -> Option<Vec<u8>> {
         let (offset, mut header) = (id.checked_mul(self.page_size)?, [0; PAGE_HEADER]);
-        self.file.read_exact_at(&mut header, offset).ok()?;
+        read_at(self.file, offset, &mut header)?;
         let length = (u32_at(&header, 12)? as u64 + 1).checked_mul(self.page_size)?;
         let mut page = vec![0; usize::try_from(length.min(self.file.metadata().ok()?.len())).ok()?];
-        self.file.read_exact_at(&mut page, offset).ok().map(|()| page)
+        read_at(self.file, offset, &mut page).map(|()| page)
     }
 
     /// Visits the entries beneath a page, in key order.

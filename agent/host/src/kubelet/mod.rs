@@ -3,13 +3,14 @@
 mod credentials;
 mod settings;
 
-use std::{os::unix::fs::MetadataExt, path::Path, time::Duration};
+use std::{path::Path, time::Duration};
 
 use async_trait::async_trait;
 pub use credentials::{Credentials, certificates, cluster_ca_hashes, is_control_plane, membership};
 use nodeagent_proto::{Context, Problem, Result};
 pub use settings::{
-    Flag, KUBEADM_FLAGS, USUAL_SOCKETS, config_differences, cri_socket, drop_flag, kubeadm_flags, local_config,
+    Flag, KUBEADM_FLAGS, USUAL_SOCKETS, config_differences, containerd_socket, cri_socket, drop_flag, kubeadm_flags,
+    local_config,
 };
 
 use crate::{
@@ -51,16 +52,15 @@ impl Kubelet for InstalledKubelet {
     }
 
     fn runs_installed_binary(&self, pid: u32) -> bool {
+        // A replaced file's link reads "… (deleted)", which names nothing. Windows cannot say, so there it is restarted.
         let exe = format!("/proc/{pid}/exe");
-        let inode = |path: &Path| path.metadata().ok().map(|file| file.ino());
-        // A replaced file's link reads "… (deleted)", which names nothing.
-        std::fs::read_link(&exe).is_ok_and(|path| inode(&path).is_some() && inode(&path) == inode(Path::new(&exe)))
+        std::fs::read_link(&exe).and_then(|path| same_file::is_same_file(path, &exe)).unwrap_or(false)
     }
 
     async fn objection(&self, binary: &Path, arguments: &[String]) -> Result<Option<String>> {
         // Flags and feature gates are checked before the configuration is read, and one that cannot exist then ends
         // the program. It is given twice, in case the last of the node's flags takes it for a value.
-        const NOWHERE: &str = "/dev/null/none";
+        const NOWHERE: &str = if cfg!(windows) { "nodeagent<none>" } else { "/dev/null/none" };
         let said =
             Command::new(binary, arguments).args([0; 2].map(|_| format!("--config={NOWHERE}"))).output().await?.stderr;
         let complaint = said.split_once(r#""command failed" err="#).map_or(last_words(&said), |(_, why)| {

@@ -52,6 +52,10 @@ pub fn drop_flag(paths: &Paths, name: &str) -> Result<()> {
     if without == text { Ok(()) } else { files::rewrite(&paths.kubelet_flags(), without) }
 }
 
+pub fn containerd_socket() -> &'static str {
+    if cfg!(windows) { "npipe:////./pipe/containerd-containerd" } else { "unix:///run/containerd/containerd.sock" }
+}
+
 /// The runtime that the kubelet is set to use; on a machine that has not joined, the first one present.
 pub fn cri_socket(paths: &Paths) -> String {
     let flag =
@@ -62,8 +66,9 @@ pub fn cri_socket(paths: &Paths) -> String {
             config["containerRuntimeEndpoint"].as_str().filter(|socket| !socket.is_empty()).map(str::to_owned)
         })
     };
-    let present =
-        || USUAL_SOCKETS.into_iter().find(|socket| paths.join(socket).exists()).unwrap_or(USUAL_SOCKETS[0]).to_owned();
+    let present = || {
+        USUAL_SOCKETS.into_iter().find(|socket| paths.join(socket).exists()).unwrap_or(containerd_socket()).to_owned()
+    };
     let bundled = Installed::find(paths).map(|found| found.socket().to_owned());
     let socket = bundled.or(flag.map(|flag| flag.value)).or_else(in_config).unwrap_or_else(present);
     if socket.contains("://") { socket } else { format!("unix://{socket}") }

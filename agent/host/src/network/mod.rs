@@ -1,23 +1,17 @@
 //! Network state that Kubernetes and its CNI own, and nothing else.
 
-mod backup;
 pub mod cni;
-mod iptables;
-mod ipvs;
-mod links;
+#[cfg(unix)]
+mod netfilter;
 pub mod owners;
-mod routes;
-mod survey;
 
 use std::{collections::BTreeSet, net::IpAddr, path::Path, time::Duration};
 
 use async_trait::async_trait;
-pub use backup::Manifest;
+#[cfg(unix)]
+pub use netfilter::{Manifest, Netfilter};
 use nodeagent_proto::{Context, Result};
 use serde::{Deserialize, Serialize};
-use survey::{Leftover, survey};
-
-use crate::Paths;
 
 /// Which files in `/etc/cni/net.d` a cleanup removes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -50,71 +44,10 @@ pub trait Network: Send + Sync {
     async fn answers_echo(&self, address: IpAddr) -> Result<bool>;
 }
 
-pub struct Netfilter(pub Paths);
-
-#[async_trait]
-impl Network for Netfilter {
-    async fn leftovers(&self, configs: Configs) -> Result<Vec<String>> {
-        let mut described: Vec<_> =
-            survey(&self.0, configs).await?.iter().map(|found| found.describe(&self.0)).collect();
-        described.dedup();
-        Ok(described)
-    }
-
-    fn needs_reboot(&self) -> Result<Vec<String>> {
-        survey::needs_reboot(&self.0)
-    }
-
-    async fn back_up(&self, backup: &Path) -> Result<()> {
-        backup::save(&self.0, backup).await
-    }
-
-    async fn restore(&self, backup: &Path) -> Result<()> {
-        backup::restore(&self.0, backup).await
-    }
-
-    async fn clean(&self, configs: Configs) -> Result<()> {
-        for leftover in survey(&self.0, configs).await? {
-            leftover.remove().await?;
-        }
-        Ok(())
-    }
-
-    async fn chains_by_backend(&self) -> Result<Vec<(String, BTreeSet<String>)>> {
-        let backends = iptables::backends(&self.0);
-        // Saving a large cluster's rules takes seconds, so it is done only where they could be split.
-        if !backends.iter().any(|backend| backend.ends_with("-legacy")) {
-            return Ok(Vec::new());
-        }
-        let foreign = survey::foreign_networks(&self.0)?;
-        let read = async |backend: String| {
-            iptables::save(&backend).await.map(|saved| (backend, iptables::our_chains(&saved, &foreign)))
-        };
-        futures::future::try_join_all(backends.into_iter().map(read)).await
-    }
-
-    async fn clean_backend(&self, backend: &str) -> Result<()> {
-        let removal = iptables::removal(&iptables::save(backend).await?, &survey::foreign_networks(&self.0)?);
-        Leftover::Rules { backend: backend.into(), removal }.remove().await
-    }
-
-    fn links(&self) -> Result<BTreeSet<String>> {
-        links::names()
-    }
-
-    async fn remove_link(&self, link: &str) -> Result<()> {
-        links::delete(link).await
-    }
-
-    fn bridge_addresses(&self) -> Result<Vec<IpAddr>> {
-        links::addresses(owners::BRIDGE)
-    }
-
-    async fn answers_echo(&self, address: IpAddr) -> Result<bool> {
-        let kind = if address.is_ipv4() { surge_ping::ICMP::V4 } else { surge_ping::ICMP::V6 };
-        let client = surge_ping::Client::new(&surge_ping::Config::builder().kind(kind).build())
-            .context("opening an ICMP socket")?;
-        let mut pinger = client.pinger(address, surge_ping::PingIdentifier(rand::random())).await;
-        Ok(pinger.timeout(Duration::from_secs(1)).ping(surge_ping::PingSequence(0), b"nodeagent").await.is_ok())
-    }
+pub(crate) async fn answers_echo(address: IpAddr) -> Result<bool> {
+    let kind = if address.is_ipv4() { surge_ping::ICMP::V4 } else { surge_ping::ICMP::V6 };
+    let client =
+        surge_ping::Client::new(&surge_ping::Config::builder().kind(kind).build()).context("opening an ICMP socket")?;
+    let mut pinger = client.pinger(address, surge_ping::PingIdentifier(rand::random())).await;
+    Ok(pinger.timeout(Duration::from_secs(1)).ping(surge_ping::PingSequence(0), b"nodeagent").await.is_ok())
 }

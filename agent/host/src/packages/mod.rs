@@ -1,20 +1,53 @@
 //! The package manager. Only the Kubernetes packages, containerd and what they depend on are ever touched.
 
+#[cfg(unix)]
 mod apt;
-mod containerd;
-mod dpkg;
-mod repack;
-mod repository;
-mod scratch;
+pub(crate) mod choice;
+#[cfg(unix)]
+mod lock;
+#[cfg(unix)]
+mod rpm;
+#[cfg(unix)]
 mod sources;
 
 use std::path::{Path, PathBuf};
 
+#[cfg(unix)]
 pub use apt::Apt;
 use async_trait::async_trait;
-use nodeagent_proto::{Package, Repository, Result, VersionRequest};
+use nodeagent_proto::{Package, Problem, Repository, Result, VersionRequest};
+#[cfg(unix)]
+pub use rpm::Rpm;
+use serde::de::DeserializeOwned;
 
-use crate::{Say, unsupported};
+use crate::{Say, files, unsupported};
+
+/// By the distribution's own word: Debian can have rpm installed, and Fedora dpkg.
+#[cfg(unix)]
+pub(crate) fn of_distribution(paths: &crate::Paths) -> std::sync::Arc<dyn Packages> {
+    let read = |file: &str| files::read_text(&paths.follow(file)).ok().flatten();
+    let release = read("/etc/os-release").or_else(|| read("/usr/lib/os-release")).unwrap_or_default();
+    let release = crate::services::parse_environment(&release);
+    let mut family = ["ID", "ID_LIKE"].iter().filter_map(|key| release.get(*key)).flat_map(|ids| ids.split(' '));
+    let names_rpm = family.any(|id| ["fedora", "rhel", "centos", "amzn"].contains(&id));
+    let has = |program: &str| crate::command::find(program).is_some();
+    if names_rpm || (has("rpm") && !has("dpkg-query")) {
+        std::sync::Arc::new(Rpm::new(paths.clone()))
+    } else {
+        std::sync::Arc::new(Apt::new(paths.clone()))
+    }
+}
+
+/// The list that [`Packages::save`] left in `dir`, unless its format is newer than `known`.
+pub(crate) fn read_saved<T: DeserializeOwned>(dir: &Path, name: &str, known: u32) -> Result<T> {
+    let missing = || Problem::failed(format!("the saved packages in {} are missing", dir.display()));
+    let saved: serde_json::Value = files::read_json(&dir.join(name))?.ok_or_else(missing)?;
+    if saved["version"].as_u64().is_some_and(|version| version > known.into()) {
+        let detail = format!("the packages in {} were saved by a newer nodeagent", dir.display());
+        return Err(Problem::blocked(detail, "install that version again"));
+    }
+    serde_json::from_value(saved).map_err(|error| Problem::failed(format!("reading {}: {error}", dir.display())))
+}
 
 pub const KUBERNETES: [&str; 3] = ["kubeadm", "kubelet", "kubectl"];
 
@@ -57,6 +90,16 @@ pub trait Packages: Send + Sync {
     async fn saved(&self, dir: &Path) -> Result<Vec<Package>>;
     /// Puts back what `save` kept, with no repository needed.
     async fn restore(&self, dir: &Path, say: Say<'_>) -> Result<()>;
+
+    /// Fails if `save` could not keep one of these packages, so that no rollback could bring it back.
+    async fn check_can_save(&self, _names: &[String]) -> Result<()> {
+        Ok(())
+    }
+
+    /// Whether a repository that a node describes is of this package manager's kind.
+    fn can_use(&self, _repository: &Repository) -> bool {
+        true
+    }
 
     /// Whether some repository of the machine's is known to have Kubernetes.
     async fn offers_kubernetes(&self) -> Result<bool> {

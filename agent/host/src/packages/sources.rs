@@ -1,8 +1,9 @@
-//! apt's source files, in `.list` and deb822 form, and the Kubernetes minor that they point at.
+//! Repository files, in apt's `.list` and deb822 forms and dnf's `.repo`, and the Kubernetes minor that they point at.
 
 use std::{ops::Range, path::PathBuf, sync::LazyLock};
 
-use nodeagent_proto::Result;
+use base64::{Engine, prelude::BASE64_STANDARD};
+use nodeagent_proto::{Problem, Repository, Result};
 use regex::bytes::Regex;
 
 use crate::{Paths, files};
@@ -12,7 +13,7 @@ static PER_MINOR: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r"(?i)\bcore(?::|%3a)?/stable(?::|%3a)?/v(([0-9]{1,4})\.([0-9]{1,4}))(?:/|\s|$)").expect("a constant")
 });
 static DISABLED: LazyLock<Regex> =
-    LazyLock::new(|| Regex::new(r"(?i)^enabled\s*:\s*(no|false|off|0|disable|without)\s*$").expect("a constant"));
+    LazyLock::new(|| Regex::new(r"(?i)^enabled\s*[:=]\s*(no|false|off|0|disable|without)\s*$").expect("a constant"));
 
 #[derive(Clone, Debug)]
 pub struct Source {
@@ -20,22 +21,23 @@ pub struct Source {
     pub text: Vec<u8>,
 }
 
-type Series = (u32, u32);
+pub type Series = (u32, u32);
 
 impl Source {
     /// Each live mention of a minor, with its place in the text.
     pub fn minors(&self) -> Vec<(Series, Range<usize>)> {
-        let is_deb822 = self.path.extension().is_some_and(|extension| extension == "sources");
+        let [is_deb822, is_ini] =
+            ["sources", "repo"].map(|kind| self.path.extension().is_some_and(|found| found == kind));
         let (mut live, mut stanza, mut disabled, mut offset) = (Vec::new(), Vec::new(), false, 0);
         for line in self.text.split_inclusive(|byte| *byte == b'\n').chain([&b""[..]]) {
             let code = line.split(|byte| *byte == b'#').next().unwrap_or_default();
-            disabled |= is_deb822 && DISABLED.is_match(code);
+            disabled |= (is_deb822 || is_ini) && DISABLED.is_match(code);
             stanza.extend(PER_MINOR.captures_iter(code).filter_map(|found| {
                 let number = |index: usize| str::from_utf8(&found[index]).ok()?.parse().ok();
                 let place = found.get(1)?.range();
                 Some(((number(2)?, number(3)?), offset + place.start..offset + place.end))
             }));
-            if line.trim_ascii().is_empty() {
+            if line.is_empty() || if is_ini { line.starts_with(b"[") } else { line.trim_ascii().is_empty() } {
                 let ended = std::mem::take(&mut stanza);
                 if !std::mem::take(&mut disabled) {
                     live.extend(ended);
@@ -47,19 +49,61 @@ impl Source {
     }
 }
 
+fn read(candidates: impl IntoIterator<Item = PathBuf>, kinds: &[&str]) -> Result<Vec<Source>> {
+    let is_source = |path: &PathBuf| path.extension().is_some_and(|found| kinds.iter().any(|kind| found == *kind));
+    let read = |path: PathBuf| files::read(&path).map(|text| text.map(|text| Source { path, text })).transpose();
+    candidates.into_iter().filter(is_source).filter_map(read).collect()
+}
+
+/// apt's.
 pub fn read_all(paths: &Paths) -> Result<Vec<Source>> {
-    let is_source = |path: &PathBuf| path.extension().is_some_and(|found| found == "list" || found == "sources");
-    let mut sources = Vec::new();
-    for path in
-        [paths.join("etc/apt/sources.list")].into_iter().chain(files::list(&paths.join("etc/apt/sources.list.d"))?)
-    {
-        if is_source(&path)
-            && let Some(text) = files::read(&path)?
-        {
-            sources.push(Source { path, text });
-        }
+    let parts = files::list(&paths.join("etc/apt/sources.list.d"))?;
+    read([paths.join("etc/apt/sources.list")].into_iter().chain(parts), &["list", "sources"])
+}
+
+/// dnf's and yum's.
+pub fn read_repos(paths: &Paths) -> Result<Vec<Source>> {
+    read(files::list(&paths.join("etc/yum.repos.d"))?, &["repo"])
+}
+
+pub fn decode_key(repository: &Repository) -> Result<Vec<u8>> {
+    BASE64_STANDARD.decode(&repository.key).map_err(|_| {
+        Problem::invalid("the repository's key is not in base64", "send it as GET /v1/repository gives it")
+    })
+}
+
+pub fn is_per_minor(url: &str) -> bool {
+    PER_MINOR.is_match(url.as_bytes())
+}
+
+pub fn is_rpm_url(url: &str) -> bool {
+    url.trim_end_matches('/').ends_with("/rpm")
+}
+
+/// Each file that a switch to `series` would change, with the minor that it has now.
+pub fn before_switch(all: &[Source], series: Series) -> Vec<(PathBuf, Series)> {
+    let changing = switched(all, series);
+    let sources = all.iter().filter(|source| changing.iter().any(|changed| changed.path == source.path));
+    sources
+        .filter_map(|source| Some((source.path.clone(), source.minors().iter().map(|found| found.0).max()?)))
+        .collect()
+}
+
+/// Only the minor goes back, so that anything else edited in a file since then stays.
+pub fn switch_back(all: &[Source], before: &[(PathBuf, Series)]) -> Result<()> {
+    let back = before.iter().flat_map(|(path, series)| {
+        switched(&all.iter().filter(|source| source.path == *path).cloned().collect::<Vec<_>>(), *series)
+    });
+    back.into_iter().try_for_each(|source| files::rewrite(&source.path, &source.text))
+}
+
+/// Every file, as it would be after a switch to `series`.
+pub fn offering(mut all: Vec<Source>, series: Series) -> Vec<Source> {
+    for changed in switched(&all, series) {
+        all.retain(|source| source.path != changed.path);
+        all.push(changed);
     }
-    Ok(sources)
+    all
 }
 
 /// The files that must change to offer `series`, with their new text. Only the minor's digits differ, so keys and
@@ -109,6 +153,17 @@ mod tests {
         let before = "Types: deb\nURIs: https://h.example/core:/stable:/v1.32/deb/\nEnabled: no\n\n\
             Types: deb\nURIs:\n https://mirror.example/k8s/core/stable/vMINOR/deb\nSuites: /\nSigned-By: /k.gpg";
         assert_eq!(switch("k.sources", &before.replace("MINOR", "1.9")).unwrap(), before.replace("MINOR", "1.32"));
+    }
+
+    #[test]
+    fn a_repo_files_address_and_key_change_unless_it_is_disabled() {
+        let section = |minor: &str| {
+            format!(
+                "baseurl=http://h/core:/stable:/v{minor}/rpm/\r\n\r\ngpgkey=http://h/core:/stable:/v{minor}/rpm/k\n"
+            )
+        };
+        let file = |minor| format!("[old]\n{}enabled = 0\n[kubernetes]\n{}", section("1.32"), section(minor));
+        assert_eq!(switch("k.repo", &file("1.29")), Some(file("1.32")));
     }
 
     #[test]

@@ -13,7 +13,7 @@ use messages::{
 use nodeagent_proto::{self as proto, Code, Context, Problem, Result};
 use prost::Message;
 use serde_json::Value;
-use tonic::transport::Endpoint;
+use tonic::transport::{Channel, Endpoint};
 
 use crate::{
     grpc::{self, Empty},
@@ -57,6 +57,16 @@ pub trait Runtime: Send + Sync {
 
 pub struct Cri;
 
+async fn connect(socket: &str) -> Result<Channel> {
+    #[cfg(windows)]
+    if let Some(pipe) = socket.strip_prefix("npipe://") {
+        let pipe = pipe.replace('/', r"\");
+        let dial = tower::service_fn(move |_| crate::windows::pipe::connect(pipe.clone()));
+        return Endpoint::from_static("http://localhost").connect_with_connector(dial).await.context("connecting");
+    }
+    Endpoint::from_shared(socket.to_owned()).context("its address")?.connect().await.context("connecting")
+}
+
 async fn call<Reply: Message + Default + 'static>(
     socket: &str,
     method: &'static str,
@@ -64,8 +74,7 @@ async fn call<Reply: Message + Default + 'static>(
     limit: Duration,
 ) -> Result<Reply> {
     let exchange = async {
-        let channel =
-            Endpoint::from_shared(socket.to_owned()).context("its address")?.connect().await.context("connecting")?;
+        let channel = connect(socket).await?;
         grpc::call(channel, method, request).await
     };
     let late = || Err(Problem::new(Code::Timeout, format!("no answer within {} s", limit.as_secs())));

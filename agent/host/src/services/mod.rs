@@ -1,19 +1,34 @@
 //! The service manager.
 
+#[cfg(unix)]
 mod jobs;
+#[cfg(unix)]
 mod logind;
+#[cfg(unix)]
+mod own_unit;
+#[cfg(unix)]
 mod systemd;
 
-use std::collections::BTreeMap;
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
 
 use async_trait::async_trait;
 use futures::stream::BoxStream;
+#[cfg(unix)]
 pub use jobs::JOB_LOGS;
+#[cfg(unix)]
 pub(crate) use jobs::run_job;
-use nodeagent_proto::{Result, Service, ServiceAction, Unit};
-pub use systemd::{Systemd, forget_agent, start_agent, stop_agent};
+use nodeagent_proto::{Problem, Result, Service, ServiceAction, Unit, Version};
+#[cfg(unix)]
+pub use own_unit::{forget_agent, start_agent, stop_agent};
+#[cfg(unix)]
+pub use systemd::Systemd;
 
-use crate::{Say, unsupported};
+#[cfg(windows)]
+pub(crate) use crate::windows::services::run_job;
+use crate::{Say, command::Command, unsupported, windows::Windows};
 
 #[async_trait]
 pub trait Services: Send + Sync {
@@ -50,7 +65,39 @@ pub trait Services: Send + Sync {
     async fn load_module(&self, _name: &str) -> Result<()> {
         unsupported("load kernel modules")
     }
+
+    /// What only a Windows machine has.
+    fn windows(&self) -> Option<&dyn Windows> {
+        None
+    }
+
+    fn own(&self) -> Result<&dyn OwnService> {
+        unsupported("update itself")
+    }
 }
+
+/// The agent's own service, and the guard: a second service, which sees an update through or takes it back.
+#[async_trait]
+pub trait OwnService: Send + Sync {
+    /// Fails unless this process is that service.
+    async fn program(&self) -> Result<PathBuf>;
+    /// Whether a package manager, or Windows Installer, put it there.
+    fn is_packaged(&self) -> bool;
+    async fn restart(&self) -> Result<()>;
+    /// Has `program` run as the guard, now and after a boot. One that already runs is left alone.
+    async fn start_guard(&self, program: &Path) -> Result<()>;
+    /// A guard that runs goes on to its end.
+    async fn remove_guard(&self) -> Result<()>;
+
+    async fn version_of(&self, program: &Path) -> Result<Version> {
+        let said = Command::new(program, ["--version"]).run().await?;
+        let version = said.strip_prefix("nodeagent ").and_then(Version::within);
+        version.ok_or_else(|| Problem::failed("it does not say that it is nodeagent"))
+    }
+}
+
+/// The argument that makes the agent's program a guard.
+pub const GUARD_COMMAND: &str = "guard-update";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Argument {

@@ -12,10 +12,8 @@ use jiff::Timestamp;
 use nodeagent_proto::{Context, Problem, Result, Service, ServiceAction, Unit};
 use zbus::{Connection, OwnedObjectPath, OwnedVariant, Variant, proxy};
 
-use super::{Argument, Services, jobs, logind, parse_environment, split_words};
+use super::{Argument, OwnService, Services, jobs, logind, own_unit::AGENT, parse_environment, split_words};
 use crate::{Paths, Say, command::Command, distribution, files, logs::lines_of};
-
-const AGENT: &str = "nodeagent.service";
 
 type UnitFileChanges = Vec<(String, String, String)>;
 pub(super) type Properties<'a> = [(&'a str, Variant<'a>)];
@@ -59,10 +57,10 @@ pub(super) struct Bus {
     pub manager: ManagerProxy<'static>,
 }
 
-struct UnitProperties(HashMap<String, OwnedVariant>);
+pub(super) struct UnitProperties(HashMap<String, OwnedVariant>);
 
 impl UnitProperties {
-    fn take<T: TryFrom<OwnedVariant> + Default>(&mut self, name: &str) -> T {
+    pub fn take<T: TryFrom<OwnedVariant> + Default>(&mut self, name: &str) -> T {
         self.0.remove(name).and_then(|value| value.try_into().ok()).unwrap_or_default()
     }
 
@@ -103,7 +101,7 @@ impl Bus {
         Err(Problem::failed("the connection to systemd closed before its job ended"))
     }
 
-    async fn properties(&self, unit: &str) -> Result<UnitProperties> {
+    pub async fn properties(&self, unit: &str) -> Result<UnitProperties> {
         let attempt = format!("asking systemd about {unit}");
         let path = self.manager.load_unit(unit).await.context(&attempt)?;
         let (systemd, interface) = (Some("org.freedesktop.systemd1"), Some("org.freedesktop.DBus.Properties"));
@@ -119,7 +117,7 @@ impl Bus {
         Ok(())
     }
 
-    async fn act(&self, unit: &str, action: ServiceAction) -> Result<()> {
+    pub async fn act(&self, unit: &str, action: ServiceAction) -> Result<()> {
         let manager = &self.manager;
         let attempt = format!("could not {action} {unit}");
         self.reload_if_needed(unit).await?;
@@ -157,27 +155,8 @@ fn already_subscribed(error: zbus::Error) -> zbus::Result<()> {
     }
 }
 
-/// Enables and restarts the agent's own unit. Its type is `notify`, so success means that it serves.
-pub async fn start_agent() -> Result<()> {
-    let bus = Bus::connect().await?;
-    bus.act(AGENT, ServiceAction::Enable).await?;
-    bus.act(AGENT, ServiceAction::Restart).await
-}
-
-pub async fn stop_agent() -> Result<()> {
-    Bus::connect().await?.act(AGENT, ServiceAction::Stop).await
-}
-
-/// Disables the agent's unit and removes its file.
-pub async fn forget_agent(unit_file: &Path) -> Result<()> {
-    let bus = Bus::connect().await?;
-    bus.act(AGENT, ServiceAction::Disable).await?;
-    files::remove(unit_file)?;
-    bus.manager.reload().await.context("reloading systemd's units")
-}
-
 fn name_of(unit: Unit) -> String {
-    distribution::unit_name(&Paths::at("/"), unit)
+    distribution::unit_name(&Paths::system(), unit)
 }
 
 pub struct Systemd;
@@ -268,5 +247,9 @@ impl Services for Systemd {
 
     async fn load_module(&self, name: &str) -> Result<()> {
         jobs::run_job(&Command::new("modprobe", [name]), None).await
+    }
+
+    fn own(&self) -> Result<&dyn OwnService> {
+        Ok(self)
     }
 }

@@ -1,9 +1,8 @@
 //! Copying a control plane's snapshot and keys to the driver's machine, where they outlast the node.
 
 use std::{
-    fs::{self, DirBuilder, File},
+    fs::{self, File},
     io::Write,
-    os::unix::fs::{DirBuilderExt, OpenOptionsExt},
     path::{Component, Path, PathBuf},
     time::Duration,
 };
@@ -21,8 +20,11 @@ use crate::upgrade::Driver;
 
 fn create_private(path: &Path) -> Result<File> {
     let create = || {
-        DirBuilder::new().recursive(true).mode(0o700).create(path.parent().unwrap_or(path))?;
-        File::options().write(true).create_new(true).mode(0o600).open(path)
+        nodeagent_pki::make_private_dir(path.parent().unwrap_or(path))?;
+        let mut options = File::options();
+        #[cfg(unix)]
+        std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
+        options.write(true).create_new(true).open(path)
     };
     create().context(format!("writing {}", path.display()))
 }

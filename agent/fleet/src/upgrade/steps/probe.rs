@@ -24,8 +24,8 @@ pub struct Probe {
 
 impl Probe {
     /// Bound to the node directly, which passes the cordon, and fit for the restricted Pod Security level.
-    fn manifest(&self, name: &str, node: &str) -> Result<Pod> {
-        let pod = json!({
+    fn manifest(&self, name: &str, node: &str, is_windows: bool) -> Result<Pod> {
+        let mut pod = json!({
             "metadata": {"name": name, "labels": {LABEL: "true"}},
             "spec": {
                 "nodeName": node,
@@ -42,15 +42,21 @@ impl Probe {
                 }],
             },
         });
+        if is_windows {
+            // The apiserver refuses Linux's settings in a pod that names Windows.
+            pod["spec"]["os"] = json!({"name": "windows"});
+            pod["spec"]["securityContext"] = json!({"runAsNonRoot": true});
+            pod["spec"]["containers"][0]["securityContext"].take();
+        }
         serde_json::from_value(pod).context("building the probe pod")
     }
 
     /// Takes the probe one step further, and succeeds once it has been reached.
-    pub(super) async fn check(&self, driver: &Driver, name: &str, pods: &[Pod]) -> Result<()> {
+    pub(super) async fn check(&self, driver: &Driver, name: &str, pods: &[Pod], is_windows: bool) -> Result<()> {
         let (cluster, api) = (&driver.cluster, driver.cluster.within::<Pod>(NAMESPACE));
         let starting = || not_yet("the probe pod is starting");
         let Some(pod) = pods.iter().find(|pod| pod.name_any() == name) else {
-            let (pod, options) = (self.manifest(name, &driver.node)?, PostParams::default());
+            let (pod, options) = (self.manifest(name, &driver.node, is_windows)?, PostParams::default());
             // A new namespace gets its service account a moment after it is made, so a refusal is tried again.
             let created = cluster.ensure("creating the probe pod", &[409], || api.create(&options, &pod)).await;
             return Err(created.map_or_else(

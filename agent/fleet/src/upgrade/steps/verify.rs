@@ -98,10 +98,11 @@ impl Verify {
     }
 
     async fn check(&self, driver: &Driver, node: Option<&Node>, pods: &[Pod], probe_name: &str) -> Result<()> {
-        self.check_heartbeat(node, &driver.agent.status().await?)?;
+        let host = driver.agent.status().await?;
+        self.check_heartbeat(node, &host)?;
         let probe = async {
             match &self.probe {
-                Some(probe) => probe.check(driver, probe_name, pods).await,
+                Some(probe) => probe.check(driver, probe_name, pods, host.system.is_windows()).await,
                 None => Ok(()),
             }
         };

@@ -1,5 +1,11 @@
 //! Debian and Ubuntu. apt resolves, verifies and downloads while the node serves; dpkg installs from those files.
 
+mod containerd;
+mod dpkg;
+mod repack;
+mod repository;
+mod scratch;
+
 use std::path::{Path, PathBuf};
 
 use async_trait::async_trait;
@@ -8,8 +14,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::sync::Mutex;
 
+use self::{repack::repack, scratch::Scratch};
 use super::{
-    KUBERNETES, Packages, Resolution, RuntimePackage, dpkg, repack::repack, repository, scratch::Scratch, sources,
+    KUBERNETES, Packages, Resolution, RuntimePackage,
+    choice::{self, outdated},
+    sources,
 };
 use crate::{
     Paths, Say,
@@ -34,22 +43,12 @@ struct Saved {
 }
 
 pub struct Apt {
-    pub(super) paths: Paths,
-    pub(super) scratch_in_use: Mutex<()>,
-}
-
-/// Which packages are not yet at `version`. kubectl is left off a node that does without it.
-fn outdated(installed: &[Package], version: &str) -> Vec<&'static str> {
-    let find = |name: &str| installed.iter().find(|package| package.name == name);
-    let is_outdated = |name: &&str| match find(name) {
-        Some(package) => package.version != version || !package.intact,
-        None => *name != "kubectl" || installed.is_empty(),
-    };
-    KUBERNETES.into_iter().filter(is_outdated).collect()
+    paths: Paths,
+    scratch_in_use: Mutex<()>,
 }
 
 /// Leaves in `dir` exactly what installing these takes. A file that an earlier call fetched is not fetched again.
-pub(super) async fn stage_into(dir: &Path, scratch: &Scratch, names: &[&str], version: &str) -> Result<()> {
+async fn stage_into(dir: &Path, scratch: &Scratch, names: &[&str], version: &str) -> Result<()> {
     let others = files::list(dir.parent().unwrap_or(dir))?.into_iter().filter(|other| other != dir);
     others.into_iter().try_for_each(|other| files::remove(&other))?;
     // Written last, so without it the rest is of unknown worth.
@@ -66,7 +65,7 @@ pub(super) async fn stage_into(dir: &Path, scratch: &Scratch, names: &[&str], ve
     files::write(&dir.join(HOLDS), json!(held.collect::<Vec<_>>()).to_string(), 0o644)
 }
 
-pub(super) async fn install_from(dir: &Path, leave: &[&str], say: Say<'_>) -> Result<()> {
+async fn install_from(dir: &Path, leave: &[&str], say: Say<'_>) -> Result<()> {
     let mut debs = dpkg::debs_in(dir).await?;
     debs.retain(|deb| !leave.contains(&&*deb.name));
     let installed = dpkg::install(&debs, say).await;
@@ -75,12 +74,7 @@ pub(super) async fn install_from(dir: &Path, leave: &[&str], say: Say<'_>) -> Re
 }
 
 /// Repacks into `dir` the packages that those in `staged` would replace, and the named ones.
-pub(super) async fn save_into(
-    dir: &Path,
-    staged: &Path,
-    also: &[&str],
-    repositories: Vec<(PathBuf, (u32, u32))>,
-) -> Result<()> {
+async fn save_into(dir: &Path, staged: &Path, also: &[&str], repositories: Vec<(PathBuf, (u32, u32))>) -> Result<()> {
     let staged = dpkg::debs_in(staged).await?;
     let names: Vec<_> = staged.iter().map(|deb| &*deb.name).chain(also.iter().copied()).collect();
     let mut packages = dpkg::query(&names).await?;
@@ -105,12 +99,7 @@ impl Apt {
     }
 
     fn read_saved(dir: &Path) -> Result<Saved> {
-        let saved: Option<Saved> = files::read_json(&dir.join("packages.json"))?;
-        if saved.as_ref().is_some_and(|saved| saved.version > SAVED_VERSION) {
-            let detail = format!("the packages in {} were saved by a newer nodeagent", dir.display());
-            return Err(Problem::blocked(detail, "install that version again"));
-        }
-        saved.ok_or_else(|| Problem::failed(format!("the saved packages in {} are missing", dir.display())))
+        super::read_saved(dir, "packages.json", SAVED_VERSION)
     }
 
     /// Copies the verified lists of the last look, so that the machine's own apt knows the new repository.
@@ -128,15 +117,15 @@ impl Packages for Apt {
     async fn installed(&self) -> Result<Vec<Package>> {
         if command::find("dpkg-query").is_none() {
             return Err(Problem::blocked(
-                "this machine does not use apt",
-                "only Debian and Ubuntu packages are managed",
+                "this machine uses neither apt nor rpm",
+                "only packages of apt, dnf and yum are managed",
             ));
         }
         dpkg::query(&KUBERNETES).await
     }
 
     async fn check(&self) -> Result<Option<String>> {
-        if let Some(holder) = dpkg::lock_holder() {
+        if let Some(holder) = dpkg::LOCK.holder() {
             return Ok(Some(holder));
         }
         let broken = |detail: &str| {
@@ -160,17 +149,16 @@ impl Packages for Apt {
         let installed = Packages::installed(self).await?;
         let switches =
             sources::switched(&sources::read_all(&self.paths)?, request.series()).pop().map(|source| source.path);
-        // A version that is wholly in place needs no repository.
-        if let Some(current) = installed.first().map(|package| package.version.clone())
-            && request.names_a_patch()
-            && request.matches(&current)
-            && outdated(&installed, &current).is_empty()
-        {
-            return Ok(Resolution { version: current, switches, ..Resolution::default() });
+        if let Some(version) = choice::in_place(&installed, request) {
+            return Ok(Resolution { version, switches, ..Resolution::default() });
         }
         let _only_one = self.scratch_in_use.lock().await;
         let scratch = Scratch::open(&self.paths, request.series()).await?;
-        let version = scratch.find(request).await?;
+        let version = choice::kubernetes(
+            request,
+            &scratch.versions("kubelet").await?,
+            "add the Kubernetes repository to the node's apt sources",
+        )?;
         let names = outdated(&installed, &version);
         if names.is_empty() {
             return Ok(Resolution { version, switches, ..Resolution::default() });
@@ -221,12 +209,8 @@ impl Packages for Apt {
     }
 
     async fn save(&self, version: &str, dir: &Path) -> Result<()> {
-        let all = sources::read_all(&self.paths)?;
-        let changing = sources::switched(&all, version.parse::<VersionRequest>()?.series());
-        let repositories = all.iter().filter(|source| changing.iter().any(|changed| changed.path == source.path));
-        let repositories = repositories
-            .filter_map(|source| Some((source.path.clone(), source.minors().into_iter().map(|found| found.0).max()?)))
-            .collect();
+        let repositories =
+            sources::before_switch(&sources::read_all(&self.paths)?, version.parse::<VersionRequest>()?.series());
         save_into(dir, &self.staged(version), &KUBERNETES, repositories).await
     }
 
@@ -236,17 +220,14 @@ impl Packages for Apt {
 
     async fn restore(&self, dir: &Path, say: Say<'_>) -> Result<()> {
         let saved = Self::read_saved(dir)?;
-        // Only the minor goes back, so that anything else edited in the file since then stays.
-        for (path, series) in &saved.repositories {
-            let source =
-                sources::read_all(&self.paths)?.into_iter().filter(|source| source.path == *path).collect::<Vec<_>>();
-            sources::switched(&source, *series)
-                .iter()
-                .try_for_each(|source| files::rewrite(&source.path, &source.text))?;
-        }
+        sources::switch_back(&sources::read_all(&self.paths)?, &saved.repositories)?;
         let installed = dpkg::install(&dpkg::debs_in(dir).await?, say).await;
         let holds: Vec<_> = saved.packages.iter().map(|package| (&*package.name, package.held)).collect();
         installed.and(dpkg::set_holds(&holds, say).await)
+    }
+
+    fn can_use(&self, repository: &Repository) -> bool {
+        !sources::is_rpm_url(&repository.url)
     }
 
     async fn offers_kubernetes(&self) -> Result<bool> {

@@ -1,4 +1,4 @@
-//! What runs on the machine, from `/proc`.
+//! From `/proc`.
 
 use std::{collections::BTreeMap, os::unix::fs::MetadataExt};
 
@@ -7,15 +7,8 @@ use procfs::{
     process::{FDTarget, Process},
 };
 
+use super::Holder;
 use crate::Paths;
-
-#[derive(Clone, Debug, Default)]
-pub struct Holder {
-    /// Absent when the process cannot be seen, as without root.
-    pub pid: Option<u32>,
-    pub name: String,
-    pub unit: Option<String>,
-}
 
 fn one(paths: &Paths, pid: impl std::fmt::Display) -> Option<Process> {
     Process::new_with_root(paths.join(format!("proc/{pid}")).canonicalize().ok()?).ok()

@@ -3,8 +3,13 @@
 use base64::{Engine, prelude::BASE64_STANDARD};
 use nodeagent_proto::{Code, Problem, Repository, Result};
 
-use super::sources::{self, Source};
-use crate::{Paths, command::Command, files, pattern};
+use crate::{
+    Paths,
+    command::Command,
+    files,
+    packages::sources::{self, Source},
+    pattern,
+};
 
 const ARMOUR: &str = "-----BEGIN PGP PUBLIC KEY BLOCK-----";
 
@@ -39,9 +44,7 @@ pub fn describe(paths: &Paths) -> Result<Repository> {
 
 pub async fn add(paths: &Paths, repository: &Repository) -> Result<()> {
     repository.check()?;
-    let not_a_key =
-        |_| Problem::invalid("the repository's key is not in base64", "send it as GET /v1/repository gives it");
-    let key = BASE64_STANDARD.decode(&repository.key).map_err(not_a_key)?;
+    let key = sources::decode_key(repository)?;
     let extension = if String::from_utf8_lossy(&key).contains(ARMOUR) { "asc" } else { "gpg" };
     let (key_file, source) = (
         format!("/etc/apt/keyrings/nodeagent-kubernetes.{extension}"),

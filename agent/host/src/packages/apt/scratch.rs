@@ -3,13 +3,13 @@
 
 use std::path::{Path, PathBuf};
 
-use nodeagent_proto::{Code, Context, Problem, Result, VersionRequest};
+use nodeagent_proto::{Code, Context, Problem, Result};
 
-use super::sources::{self, Source};
 use crate::{
     Paths,
     command::{Command, last_words},
     files,
+    packages::sources::{self, Source},
 };
 
 pub struct Scratch {
@@ -58,11 +58,7 @@ fn explain_update(output: &str, subject: &str) -> Problem {
 impl Scratch {
     /// Fetches fresh lists for `series`. The caller makes sure that there is one at a time.
     pub async fn open(paths: &Paths, series: (u32, u32)) -> Result<Self> {
-        let mut all = sources::read_all(paths)?;
-        for changed in sources::switched(&all, series) {
-            all.retain(|source| source.path != changed.path);
-            all.push(changed);
-        }
+        let all = sources::offering(sources::read_all(paths)?, series);
         let offers_series = |source: &&Source| source.minors().iter().any(|found| found.0 == series);
         let mut fresh: Vec<_> = all.iter().filter(offers_series).cloned().collect();
         if fresh.is_empty() {
@@ -133,20 +129,6 @@ impl Scratch {
     pub async fn versions(&self, package: &str) -> Result<Vec<String>> {
         let madison = self.apt("apt-cache").args(["madison", package]).run().await?;
         Ok(offers(&madison).into_iter().map(|(version, _)| version.to_owned()).collect())
-    }
-
-    /// The newest package version that matches.
-    pub async fn find(&self, request: &VersionRequest) -> Result<String> {
-        let versions = self.versions("kubelet").await?;
-        if let Some(version) = versions.iter().find(|version| request.matches(version)) {
-            return Ok(version.clone());
-        }
-        let problem =
-            Problem::new(Code::VersionUnavailable, format!("no repository of this node offers Kubernetes {request}"));
-        Err(match versions.as_slice() {
-            [] => problem.remedy("add the Kubernetes repository to the node's apt sources"),
-            _ => problem.remedy(format!("choose one of {}", versions[..versions.len().min(12)].join(", "))),
-        })
     }
 
     fn install(&self, names: &[&str], version: &str) -> Command {

@@ -1,18 +1,13 @@
 //! dpkg's database, its lock, and installing from files.
 
-use std::{
-    fs::File,
-    path::{Path, PathBuf},
-    time::{Duration, Instant},
-};
+use std::path::{Path, PathBuf};
 
-use nix::{fcntl, libc};
-use nodeagent_proto::{Code, Package, Problem, Result};
+use nodeagent_proto::{Package, Problem, Result};
 
-use crate::{Say, command::Command, files, services::run_job};
+use crate::{Say, command::Command, files, packages::lock::Lock};
 
-const LOCKS: [&str; 2] = ["/var/lib/dpkg/lock-frontend", "/var/lib/dpkg/lock"];
-const LOCK_PATIENCE: Duration = Duration::from_secs(300);
+pub const LOCK: Lock =
+    Lock { of: "dpkg", files: &["/var/lib/dpkg/lock-frontend", "/var/lib/dpkg/lock"], complaint: "locked by" };
 
 /// The named packages that are on the machine; with no names, all of them.
 pub async fn query(names: &[impl AsRef<str>]) -> Result<Vec<Package>> {
@@ -38,47 +33,15 @@ fn parse_row(row: &str) -> Option<Package> {
     })
 }
 
-pub fn lock_holder() -> Option<String> {
-    LOCKS.iter().find_map(|path| {
-        let mut lock = libc::flock { l_type: libc::F_WRLCK as i16, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 };
-        fcntl::fcntl(File::open(path).ok()?, fcntl::F_GETLK(&mut lock)).ok()?;
-        let name = std::fs::read_to_string(format!("/proc/{}/comm", lock.l_pid)).unwrap_or_default();
-        (lock.l_type != libc::F_UNLCK as i16).then(|| format!("process {} ({})", lock.l_pid, name.trim()))
-    })
-}
-
 /// Only the numbered files are dpkg's journal. Neither `dpkg --audit` nor a simulated install notices them.
 pub fn was_interrupted() -> Result<bool> {
     let journal = files::list(Path::new("/var/lib/dpkg/updates"))?;
     Ok(journal.iter().any(|file| files::name_of(file).bytes().all(|byte| byte.is_ascii_digit())))
 }
 
-/// Neither dpkg nor apt-mark waits for the lock, so we do. Its holder is never disturbed.
-async fn run_when_unlocked(command: Command, say: Say<'_>) -> Result<()> {
-    let started = Instant::now();
-    loop {
-        if let Some(holder) = lock_holder() {
-            if started.elapsed() > LOCK_PATIENCE {
-                let detail = format!("{holder} has held dpkg's lock for over {} s", LOCK_PATIENCE.as_secs());
-                return Err(Problem::new(Code::Busy, detail).remedy("let it finish, then run the same command again"));
-            }
-            say(&format!("waiting for {holder}, which holds dpkg's lock"));
-        } else {
-            match run_job(&command, None).await {
-                Err(lost_race) if lost_race.detail.contains("locked by") && started.elapsed() < LOCK_PATIENCE => {}
-                outcome => return outcome,
-            }
-        }
-        tokio::time::sleep(Duration::from_millis(200)).await;
-    }
-}
-
 pub async fn configure_pending(say: Say<'_>) -> Result<()> {
-    run_when_unlocked(
-        Command::new("dpkg", ["--force-confdef", "--force-confold", "--configure", "--pending"]).limit(600),
-        say,
-    )
-    .await
+    LOCK.run(Command::new("dpkg", ["--force-confdef", "--force-confold", "--configure", "--pending"]).limit(600), say)
+        .await
 }
 
 /// A package file, and what it holds.
@@ -112,9 +75,9 @@ pub async fn install(debs: &[Deb], say: Say<'_>) -> Result<()> {
     let missing = not_in_place(debs).await?;
     if missing.is_empty() {
         // A cut after the last package leaves only the journal to fold in, and apt refuses to run until it is.
-        let unfinished = !debs.is_empty() && lock_holder().is_none() && was_interrupted()?;
+        let unfinished = !debs.is_empty() && LOCK.holder().is_none() && was_interrupted()?;
         return if unfinished {
-            run_when_unlocked(Command::new("dpkg", ["--triggers-only", "--pending"]).limit(600), say).await
+            LOCK.run(Command::new("dpkg", ["--triggers-only", "--pending"]).limit(600), say).await
         } else {
             Ok(())
         };
@@ -124,7 +87,7 @@ pub async fn install(debs: &[Deb], say: Say<'_>) -> Result<()> {
         missing.iter().map(|deb| format!("{} {}", deb.name, deb.version)).collect::<Vec<_>>().join(", ")
     ));
     let flags = ["--force-confdef", "--force-confold", "--install"];
-    run_when_unlocked(Command::new("dpkg", flags).args(missing.iter().map(|deb| &deb.path)).limit(600), say).await?;
+    LOCK.run(Command::new("dpkg", flags).args(missing.iter().map(|deb| &deb.path)).limit(600), say).await?;
     match not_in_place(debs).await?.first() {
         Some(deb) => Err(Problem::failed(format!("dpkg succeeded, but {} {} is not installed", deb.name, deb.version))),
         None => Ok(()),
@@ -141,7 +104,7 @@ pub async fn set_holds(wanted: &[(&str, bool)], say: Say<'_>) -> Result<()> {
     for (held, verb) in [(true, "hold"), (false, "unhold")] {
         let names = wrong(held).await?;
         if !names.is_empty() {
-            run_when_unlocked(Command::new("apt-mark", [verb]).args(&names).limit(120), say).await?;
+            LOCK.run(Command::new("apt-mark", [verb]).args(&names).limit(120), say).await?;
             if let Some(name) = wrong(held).await?.first() {
                 return Err(Problem::failed(format!("`apt-mark {verb}` succeeded, but did not change {name}")));
             }

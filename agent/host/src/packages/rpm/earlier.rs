@@ -1,0 +1,157 @@
+//! The packages that an upgrade replaces. An rpm cannot be rebuilt with its signature, so each is fetched again.
+
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
+
+use nodeagent_proto::{Package, Problem, Result, Version, kubelet_version};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::{
+    Rpm,
+    database::{self, File},
+    holds::{Excludes, Locks},
+    manager::{Scratch, Verb},
+};
+use crate::{
+    Say,
+    archive::copy_entry,
+    files,
+    packages::{
+        KUBERNETES, read_saved,
+        sources::{self, Series},
+    },
+};
+
+const LIST: &str = "rpms.json";
+const FORMAT_VERSION: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+pub struct Saved {
+    version: u32,
+    pub packages: Vec<Package>,
+    /// Each repository file that the upgrade changes, with the minor that it had.
+    repositories: Vec<(PathBuf, Series)>,
+    locked: Vec<String>,
+    excluded: Vec<String>,
+}
+
+impl Saved {
+    pub fn read(dir: &Path) -> Result<Self> {
+        read_saved(dir, LIST, FORMAT_VERSION)
+    }
+}
+
+fn is_of(file: &File, package: &Package) -> bool {
+    file.name == package.name && file.version == package.version
+}
+
+impl Rpm {
+    /// For rpms that no repository has any more.
+    fn given(&self) -> PathBuf {
+        self.paths.agent_cache().join("rpms")
+    }
+
+    /// Those that have not been given and that a repository has, by the minor of that repository.
+    async fn on_offer(&self, packages: &[Package]) -> Result<BTreeMap<Option<Series>, Vec<Package>>> {
+        let (given, kubelet) = (database::files_in(&self.given()).await?, self.query(&["kubelet"]).await?);
+        let mut by_series = BTreeMap::<_, Vec<Package>>::new();
+        for package in packages.iter().filter(|package| !given.iter().any(|file| is_of(file, package))) {
+            let own = Version::within(&package.version).filter(|_| KUBERNETES.contains(&&*package.name));
+            by_series.entry(own.or(kubelet_version(&kubelet)).map(Version::series)).or_default().push(package.clone());
+        }
+        for (series, packages) in &mut by_series {
+            let names: Vec<_> = packages.iter().map(|package| &*package.name).collect();
+            let offered = Scratch::open(&self.paths, self.flavour, *series)?.versions(&names).await;
+            let mut offered = offered.unwrap_or_default().into_iter();
+            packages.retain(|package| offered.next().is_some_and(|versions| versions.contains(&package.version)));
+        }
+        by_series.retain(|_, packages| !packages.is_empty());
+        Ok(by_series)
+    }
+
+    pub(super) async fn check_on_offer(&self, names: &[String]) -> Result<()> {
+        let _only_one = self.scratch_in_use.lock().await;
+        let mut packages = self.query(names).await?;
+        let (given, offered) = (database::files_in(&self.given()).await?, self.on_offer(&packages).await?);
+        packages
+            .retain(|it| !given.iter().any(|file| is_of(file, it)) && !offered.values().flatten().any(|has| has == it));
+        let gone: Vec<_> = packages.iter().map(|package| format!("{} {}", package.name, package.version)).collect();
+        if gone.is_empty() {
+            return Ok(());
+        }
+        let detail =
+            format!("no repository of this node still has {}, so nothing could be rolled back", gone.join(", "));
+        Err(Problem::blocked(
+            detail,
+            format!("put those rpm files in {}, or add --no-rollback", self.given().display()),
+        ))
+    }
+
+    /// Saves the named packages, and those that the files in `staged` would replace.
+    pub(super) async fn save_into(
+        &self,
+        dir: &Path,
+        staged: &Path,
+        also: &[&str],
+        series: Option<Series>,
+    ) -> Result<()> {
+        let _only_one = self.scratch_in_use.lock().await;
+        let staged = database::files_in(staged).await?;
+        let names: Vec<_> = staged.iter().map(|file| &*file.name).chain(also.iter().copied()).collect();
+        let packages = self.query(&names).await?;
+        for file in database::files_in(&self.given()).await? {
+            if packages.iter().any(|package| is_of(&file, package)) {
+                copy_entry(&file.path, &dir.join(files::name_of(&file.path)))?;
+            }
+        }
+        for (series, packages) in self.on_offer(&packages).await? {
+            let wanted: Vec<_> = packages.iter().map(|it| format!("{}-{}", it.name, it.version)).collect();
+            let (scratch, fetched) = (Scratch::open(&self.paths, self.flavour, series)?, dir.join("fetched"));
+            scratch.download(Verb::Reinstall, &wanted, &fetched).await?;
+            scratch.check_signatures(&files::list(&fetched)?).await?;
+            files::list(&fetched)?.iter().try_for_each(|file| files::rename(file, &dir.join(files::name_of(file))))?;
+            files::remove(&fetched)?;
+        }
+        let (repos, excludes) = (sources::read_repos(&self.paths)?, Excludes::open(&self.paths, self.flavour)?);
+        let mut locked =
+            Locks::open(&self.paths, self.flavour)?.map(|locks| locks.names()).transpose()?.unwrap_or_default();
+        locked.retain(|name| names.contains(&&**name));
+        let saved = Saved {
+            version: FORMAT_VERSION,
+            repositories: series.map(|series| sources::before_switch(&repos, series)).unwrap_or_default(),
+            excluded: packages.iter().map(|package| package.name.clone()).filter(|name| excludes.hold(name)).collect(),
+            locked,
+            packages,
+        };
+        files::write(&dir.join(LIST), json!(saved).to_string(), 0o600)
+    }
+
+    pub(super) async fn restore_from(&self, dir: &Path, say: Say<'_>) -> Result<()> {
+        let (saved, kept) = (Saved::read(dir)?, database::files_in(dir).await?);
+        let names: Vec<_> = saved.packages.iter().map(|package| &package.name).collect();
+        let now = self.query(&names).await?;
+        let is_lost = |then: &&Package| {
+            !kept.iter().any(|file| is_of(file, then))
+                && !now.iter().any(|it| it.name == then.name && it.version == then.version)
+        };
+        if let Some(Package { name, version, .. }) = saved.packages.iter().find(is_lost) {
+            let detail = format!("{name} {version} could not be saved, since no repository had it");
+            return Err(Problem::blocked(detail, format!("put its rpm file in {}, and try again", dir.display())));
+        }
+        sources::switch_back(&sources::read_repos(&self.paths)?, &saved.repositories)?;
+        database::install(&self.paths, &kept, say).await?;
+        let (mut locks, mut excludes) =
+            (Locks::open(&self.paths, self.flavour)?, Excludes::open(&self.paths, self.flavour)?);
+        for package in &saved.packages {
+            locks.iter_mut().try_for_each(|locks| locks.set(package, saved.locked.contains(&package.name)))?;
+            let was_excluded = saved.excluded.contains(&package.name);
+            if excludes.hold(&package.name) != was_excluded {
+                excludes.set(&package.name, was_excluded)?;
+            }
+        }
+        Ok(())
+    }
+}

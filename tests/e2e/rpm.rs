@@ -1,0 +1,65 @@
+//! A node with the real dnf and rpm.
+
+use nodeagent_tests::lab::{Kind, Lab};
+
+use crate::{IN_PLACE, installed::kubelet_and_journal, upgrade::assert_loses_nothing};
+
+const STATE: &str =
+    "rpm -q kubeadm kubectl kubelet kubernetes-cni; grep -v '^#' /etc/dnf/plugins/versionlock.list | sort | xargs
+                     cat /etc/yum.repos.d/* /etc/sysconfig/kubelet";
+
+#[test]
+fn an_rpm_node_is_upgraded_and_rolled_back_with_its_holds_and_settings() {
+    let lab = Lab::with_worker("rpm-1.31.4");
+    lab.on("w1", "echo 'KUBELET_EXTRA_ARGS=--max-pods=57' >/etc/sysconfig/kubelet").ok();
+    let before = lab.on("w1", STATE).ok();
+    lab.run("nodeagent upgrade w1 --to 1.32.9 --yes").exits(3).says("choose one of 1.32.3-150500.1.1");
+
+    // The agent's own rpm takes over from the one that was installed by hand. This rpm database has no systemd.
+    lab.send_package(Kind::Rpm, None, "/root/agent.rpm");
+    lab.on("w1", "rpm -i --nodeps /root/agent.rpm; test ! -e /usr/local/bin/nodeagent; systemctl is-enabled nodeagent")
+        .ok();
+
+    assert_loses_nothing(&lab, IN_PLACE);
+    assert_eq!(lab.on("w1", STATE).ok(), before.replace("1.31.4", "1.32.3").replace("v1.31", "v1.32"));
+    assert_eq!(lab.get("node w1")["status"]["capacity"]["pods"], "57");
+    // dnf itself takes our locks for its own.
+    lab.on("w1", "dnf -y --disableexcludes=all install kubelet-1.32.2").exits(1);
+    lab.on("w1", "dnf versionlock list").exits(0).says("kubelet-0:1.32.3-150500.1.1.*");
+
+    lab.on("w1", "iptables -I OUTPUT -d 10.77.0.1 -p tcp --dport 80 -j REJECT").ok();
+    lab.run("nodeagent rollback w1 --yes").ok();
+    assert_eq!(lab.on("w1", STATE).ok(), before);
+    lab.run(IN_PLACE).exits(3).says("dnf cannot read a repository");
+
+    let kept = kubelet_and_journal(&lab);
+    lab.send_package(Kind::Rpm, Some("99.0.0"), "/root/agent.rpm");
+    lab.on("w1", "rpm -U --nodeps /root/agent.rpm").ok();
+    assert_eq!(kubelet_and_journal(&lab), kept);
+    lab.on("w1", "rpm -e nodeagent; if systemctl is-active nodeagent; then exit 1; fi; ls /etc/nodeagent/identity/tls.key /var/lib/nodeagent/journal.db").ok();
+    assert_eq!(lab.on("w1", "pidof kubelet").ok(), kept.0);
+}
+
+#[test]
+fn rpms_are_held_without_versionlock_and_never_taken_on_trust() {
+    let lab = Lab::with_machine("rpm-1.32.3");
+    let holds =
+        || lab.run("nodeagent packages list --agent w1=10.77.0.11 -o json").json()["nodes"][0]["packages"].to_string();
+    let pin = |version: &str| lab.run(&format!("nodeagent packages pin {version} --agent w1=10.77.0.11 --yes"));
+    lab.run("nodeagent packages unpin --agent w1=10.77.0.11 --yes").ok();
+    lab.on("w1", "grep -x 'exclude=cri-tools kubernetes-cni' /etc/yum.repos.d/*; if grep kubelet /etc/dnf/plugins/versionlock.list; then exit 1; fi").ok();
+    assert!(!holds().contains(r#""held":true"#), "{}", holds());
+
+    lab.on("w1", "rm /etc/dnf/plugins/versionlock.conf; rpm -e --allmatches gpg-pubkey; sed -i.good 's,gpgkey=.*,gpgkey=file:///none,' /etc/yum.repos.d/*").ok();
+    assert_ne!(pin("1.31").code, 0);
+    lab.on("w1", "kubelet --version | grep 1.32.3; cd /etc/yum.repos.d; mv kubernetes.repo.good kubernetes.repo").ok();
+    pin("1.31").ok();
+    assert_eq!(holds().matches(r#""held":true,"intact":true,"name":"kube"#).count(), 3, "{}", holds());
+    lab.on("w1", "kubelet --version | grep 1.31.4; dnf -y reinstall kubelet").exits(1).says("not available");
+
+    // As after a power cut between rpm's files and its database.
+    lab.on("w1", "echo kubelet >/var/lib/nodeagent/rpm-unfinished; echo torn >/usr/bin/kubelet").ok();
+    lab.run("nodeagent doctor --agent w1=10.77.0.11").exits(4).says("package-broken");
+    pin("1.31.4").ok();
+    lab.on("w1", "rpm -V --noconfig kubelet").ok();
+}
