@@ -28,6 +28,7 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [get, list]}
   - {apiGroups: [""], resources: [events], verbs: [list]}
   - {apiGroups: [apps], resources: [daemonsets, controllerrevisions], verbs: [get, list]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [kube-flannel-cfg], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

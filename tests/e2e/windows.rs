@@ -76,7 +76,7 @@ fn a_windows_node_is_added_upgraded_rolled_back_and_removed() {
     std::fs::write(lab.dir.path().join("serve.py"), FLAKY_SERVER).unwrap();
     let _server = lab.spawn("python3 serve.py");
     lab.run(&format!(
-        r#"lab on w1 install /dev/stdin nodeagent.exe <{}
+        r#"lab on w1 dd of=nodeagent.exe <{}
            lab on w1 mkdir -p given ProgramData/nodeagent
            echo "kubernetes_binaries = 'http://10.77.0.1:8081/releases/'" | lab on w1 tee {SETTINGS}
            lab on cp kubeadm kubeconfig user --client-name system:node:w1 --org system:nodes | lab on w1 tee given/kubelet.conf

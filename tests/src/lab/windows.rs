@@ -10,7 +10,7 @@ impl Lab {
     pub fn with_windows() -> Self {
         let lab = Self::shared();
         lab.lab(&["create", "w1", "windows"]);
-        lab.run(&format!("lab on w1 install /dev/stdin stand-in.exe <{}", built(STAND_IN))).ok();
+        lab.run(&format!("lab on w1 dd of=stand-in.exe <{}", built(STAND_IN))).ok();
         lab.on(
             "w1",
             r#"mkdir 'Program Files/containerd' && cp stand-in.exe 'Program Files/containerd/containerd.exe'

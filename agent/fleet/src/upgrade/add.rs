@@ -190,6 +190,8 @@ pub async fn plan_add(cluster: &Cluster, agents: &Agents, newcomer: &Newcomer, c
 
     let (model, blueprint) = find_model(cluster, agents, &host.system).await?.unwrap_or_default();
     let image = blueprint.sandbox_image.clone().or(host.runtime.and_then(|runtime| runtime.sandbox_image));
+    // A Windows machine keeps its own runtime's settings.
+    let image = if host.system.is_windows() { Some(String::new()) } else { image };
     if host.system.is_windows() {
         let plan = &mut job.record.plan;
         for finding in crate::windows::findings(cluster, agents, &drafted).await? {

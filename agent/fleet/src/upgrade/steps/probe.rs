@@ -6,7 +6,7 @@ use kube::{
     ResourceExt,
     api::{DeleteParams, ListParams, PostParams},
 };
-use nodeagent_proto::{Code, Context, Problem, Result};
+use nodeagent_proto::{Code, Context, Problem, Result, Status};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -17,6 +17,7 @@ const LABEL: &str = "nodeagent/probe";
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Probe {
+    /// Empty for a new machine whose runtime was not running yet: it names its own by then.
     pub image: String,
     /// Names and addresses of the nodes to try from. One is enough.
     pub from: Vec<(String, Option<String>)>,
@@ -24,7 +25,10 @@ pub struct Probe {
 
 impl Probe {
     /// Bound to the node directly, which passes the cordon, and fit for the restricted Pod Security level.
-    fn manifest(&self, name: &str, node: &str, is_windows: bool) -> Result<Pod> {
+    fn manifest(&self, name: &str, node: &str, host: &Status) -> Result<Pod> {
+        let own = host.runtime.as_ref().and_then(|runtime| runtime.sandbox_image.as_ref());
+        let image = Some(&self.image).filter(|image| !image.is_empty()).or(own);
+        let image = image.ok_or_else(|| not_yet("the runtime does not name its sandbox image"))?;
         let mut pod = json!({
             "metadata": {"name": name, "labels": {LABEL: "true"}},
             "spec": {
@@ -36,13 +40,13 @@ impl Probe {
                 "securityContext": {"runAsNonRoot": true, "runAsUser": 65535, "seccompProfile": {"type": "RuntimeDefault"}},
                 "containers": [{
                     "name": "probe",
-                    "image": self.image,
+                    "image": image,
                     "imagePullPolicy": "IfNotPresent",
                     "securityContext": {"allowPrivilegeEscalation": false, "capabilities": {"drop": ["ALL"]}},
                 }],
             },
         });
-        if is_windows {
+        if host.system.is_windows() {
             // The apiserver refuses Linux's settings in a pod that names Windows.
             pod["spec"]["os"] = json!({"name": "windows"});
             pod["spec"]["securityContext"] = json!({"runAsNonRoot": true});
@@ -52,11 +56,11 @@ impl Probe {
     }
 
     /// Takes the probe one step further, and succeeds once it has been reached.
-    pub(super) async fn check(&self, driver: &Driver, name: &str, pods: &[Pod], is_windows: bool) -> Result<()> {
+    pub(super) async fn check(&self, driver: &Driver, name: &str, pods: &[Pod], host: &Status) -> Result<()> {
         let (cluster, api) = (&driver.cluster, driver.cluster.within::<Pod>(NAMESPACE));
         let starting = || not_yet("the probe pod is starting");
         let Some(pod) = pods.iter().find(|pod| pod.name_any() == name) else {
-            let (pod, options) = (self.manifest(name, &driver.node, is_windows)?, PostParams::default());
+            let (pod, options) = (self.manifest(name, &driver.node, host)?, PostParams::default());
             // A new namespace gets its service account a moment after it is made, so a refusal is tried again.
             let created = cluster.ensure("creating the probe pod", &[409], || api.create(&options, &pod)).await;
             return Err(created.map_or_else(

@@ -102,7 +102,7 @@ impl Verify {
         self.check_heartbeat(node, &host)?;
         let probe = async {
             match &self.probe {
-                Some(probe) => probe.check(driver, probe_name, pods, host.system.is_windows()).await,
+                Some(probe) => probe.check(driver, probe_name, pods, &host).await,
                 None => Ok(()),
             }
         };

@@ -110,8 +110,10 @@ impl Locks {
                 Flavour::Yum => format!("{epoch}:{name}-{rest}.*"),
                 _ => format!("{name}-{epoch}:{rest}.*"),
             };
-            let kept = self.text.lines().filter(|line| is_other(entry(line)));
-            kept.chain(locked.then_some(&*line)).flat_map(|line| [line, "\n"]).collect()
+            // Where the old one stood, beneath whatever comment it has.
+            let mut new = locked.then_some(&*line);
+            let kept = self.text.lines().filter_map(|old| if is_other(entry(old)) { Some(old) } else { new.take() });
+            kept.collect::<Vec<_>>().into_iter().chain(new).flat_map(|line| [line, "\n"]).collect()
         };
         files::write(&self.file, &self.text, 0o644)
     }
