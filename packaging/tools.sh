@@ -18,7 +18,7 @@ add_rust_target() {
 }
 
 need_windows_tools() {
-  need x86_64-w64-mingw32-gcc:gcc-mingw-w64-x86-64-win32 wixl:wixl "$@"
+  need x86_64-w64-mingw32-gcc:gcc-mingw-w64-x86-64-win32 wixl:wixl
   add_rust_target x86_64-pc-windows-gnu
 }
 

@@ -5,20 +5,20 @@
 . packaging/tools.sh
 NODEAGENT_BINARY=$(realpath -m "${CARGO_TARGET_DIR:-target}/debug/nodeagent")
 export NODEAGENT_BINARY
+# shellcheck disable=SC2034 # for those who source this
 FOR_WINDOWS=(--target x86_64-pc-windows-gnu --package nodeagent --package nodeagent-stand-in --bins --example stand-in)
 
-# Side by side: one mostly downloads, the other compiles.
-build_lab_and_agent() {
-  "${AS_ROOT[@]}" true
-  "${AS_ROOT[@]}" tests/lab/lab build &
-  cargo build --locked --workspace --bins --examples
-  wait $!
-}
-
 # What the tests need besides the lab: Wine, and a client generator and a fuzzer for the OpenAPI document.
-install_test_tools() {
-  need_windows_tools "wine:wine wine64"
+with_test_tools() {
+  need_windows_tools
+  need "wine:wine wine64"
   python_tools "${NODEAGENT_BINARY%/*}/python" tests/api/requirements.txt
 }
 
-build_for_windows() { cargo build --locked "${FOR_WINDOWS[@]}"; }
+# Side by side: one mostly downloads, the other compiles. The argument is a command that follows the lab's build.
+build_lab_and_agent() {
+  "${AS_ROOT[@]}" true
+  { "${AS_ROOT[@]}" tests/lab/lab build && "$1"; } &
+  cargo build --locked --workspace --bins --examples
+  wait $!
+}

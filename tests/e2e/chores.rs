@@ -9,6 +9,7 @@ fn boot_ids(lab: &Lab) -> [String; 2] {
 }
 
 #[test]
+#[ignore = "`tests/run --all` runs it"]
 fn a_rolling_reboot_is_gated_by_real_prometheus_and_only_where_required_if_asked() {
     let lab = Lab::with_worker("1.32.3").and_worker("w3", "1.32.3");
     let (before, kubeconfig) = (boot_ids(&lab), lab.restricted_kubeconfig(&["maintainers"]));
@@ -45,7 +46,7 @@ fn a_rolling_reboot_is_gated_by_real_prometheus_and_only_where_required_if_asked
 }
 
 #[test]
-#[ignore = "takes minutes; `tests/run --sweep` runs it"]
+#[ignore = "takes minutes; `tests/run --all` runs it"]
 fn restarts_and_pins_are_paced_and_containerd_is_upgraded_under_a_drain() {
     let lab = Lab::with_worker("1.32.2").and_worker("w3", "1.32.2");
     let source = "deb [signed-by=/etc/apt/keyrings/kubernetes.gpg] http://10.77.0.1/runtime/ /";
@@ -76,6 +77,7 @@ fn restarts_and_pins_are_paced_and_containerd_is_upgraded_under_a_drain() {
 }
 
 #[test]
+#[ignore = "`tests/run --all` runs it"]
 fn a_bare_machine_is_added_with_its_taint_before_any_pod_can_land() {
     let lab = Lab::with_machine("1.31.4");
     lab.on(

@@ -70,7 +70,7 @@ fn a_cluster_with_one_control_plane_takes_the_next_minor_and_is_restored() {
 
 #[test]
 #[ignore = "takes a quarter of an hour; `tests/run --sweep` runs it"]
-fn three_control_planes_take_the_next_minor_are_restored_and_leave_only_with_quorum() {
+fn slowest_three_control_planes_take_the_next_minor_are_restored_and_leave_only_with_quorum() {
     let mut lab = Lab::with_three_control_planes();
     let _alone = lab.take_all_cores();
     let etcd = "/etc/kubernetes/manifests/etcd.yaml";

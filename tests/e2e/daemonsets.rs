@@ -29,6 +29,7 @@ fn pods(lab: &Lab) -> [String; 3] {
 }
 
 #[test]
+#[ignore = "`tests/run --all` runs it"]
 fn drift_is_named_and_a_roll_stops_at_a_broken_image_with_the_other_nodes_untouched() {
     let lab = with_daemonset();
     let [viewer, maintainer] =
@@ -64,7 +65,7 @@ fn drift_is_named_and_a_roll_stops_at_a_broken_image_with_the_other_nodes_untouc
 }
 
 #[test]
-#[ignore = "takes minutes; `tests/run --sweep` runs it"]
+#[ignore = "takes minutes; `tests/run --all` runs it"]
 fn an_upgrade_and_a_reboot_refresh_pods_while_the_node_is_drained() {
     let lab = with_daemonset();
     let (before, upgrade) =

@@ -3,6 +3,7 @@
 use nodeagent_tests::lab::{Lab, eventually};
 
 #[test]
+#[ignore = "`tests/run --all` runs it"]
 fn an_rke2_host_is_seen_and_served_through_its_own_unit_and_never_given_to_kubeadm() {
     let lab = Lab::with_worker("1.32.3");
     lab.on("w1", include_str!("../lab/files/as-rke2")).ok();

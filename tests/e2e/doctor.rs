@@ -24,6 +24,7 @@ fn cures(lab: &Lab, setup: &str, id: &str, evidence: &str) {
 }
 
 #[test]
+#[ignore = "`tests/run --all` runs it"]
 fn what_would_fail_a_join_is_named_first() {
     let lab = Lab::with_machine("1.32.3");
     let line = lab.on("cp", "kubeadm token create --ttl 10m --print-join-command").ok();
@@ -89,6 +90,7 @@ fn what_would_fail_a_join_is_named_first() {
 }
 
 #[test]
+#[ignore = "`tests/run --all` runs it"]
 fn a_sick_host_is_diagnosed_and_cured() {
     let lab = Lab::with_worker("1.32.2");
     lab.run("nodeagent doctor --all").exits(0).says("cp: no findings").says("w1: no findings");
@@ -136,6 +138,7 @@ fn a_sick_host_is_diagnosed_and_cured() {
 }
 
 #[test]
+#[ignore = "`tests/run --all` runs it"]
 fn a_ready_node_with_a_dead_pod_network_is_diagnosed_and_cured() {
     let lab = Lab::with_worker("1.32.2");
     let cure_with_pod = |setup: &str, id: &str, event: &str| {
@@ -171,6 +174,7 @@ fn a_ready_node_with_a_dead_pod_network_is_diagnosed_and_cured() {
 }
 
 #[test]
+#[ignore = "`tests/run --all` runs it"]
 fn an_expired_kubelet_is_named_and_the_remedy_works() {
     let lab = Lab::with_worker("1.32.3");
     let (key, mut params) = (rcgen::KeyPair::generate().unwrap(), rcgen::CertificateParams::default());

@@ -64,6 +64,7 @@ fn a_drain_warns_refuses_and_then_evicts_as_kubectl_does() {
 }
 
 #[test]
+#[ignore = "`tests/run --all` runs it"]
 fn a_drain_that_times_out_names_each_pod_and_lifts_only_its_own_cordon() {
     let lab = Lab::shared();
     start(&lab, "Deployment", "held", json!([]));

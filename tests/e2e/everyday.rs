@@ -18,6 +18,7 @@ fn workload(kind: &str, name: &str, spec: Value) -> Value {
 }
 
 #[test]
+#[ignore = "`tests/run --all` runs it"]
 fn what_is_foretold_of_a_taint_a_label_and_a_pod_comes_true() {
     let lab = Lab::with_worker("1.32.3");
     let [viewer, maintainer] = ["viewers", "maintainers"]

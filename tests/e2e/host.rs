@@ -5,6 +5,7 @@ use nodeagent_tests::lab::{Lab, eventually};
 const AS_NOBODY: &str = "setpriv --reuid=65534 --regid=65534 --clear-groups";
 
 #[test]
+#[ignore = "`tests/run --all` runs it"]
 fn status_shows_what_it_can_and_says_what_it_cannot() {
     let lab = Lab::with_worker("1.32.2");
     lab.on("w1", "touch /run/reboot-required; apt-mark unhold kubectl").ok();

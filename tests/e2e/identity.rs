@@ -119,6 +119,7 @@ fn the_ca_is_replaced_with_no_failed_call_and_no_restart() {
 }
 
 #[test]
+#[ignore = "`tests/run --all` runs it"]
 fn certificates_from_an_outside_ca_are_taken_up_without_a_restart() {
     let lab = Lab::with_machine("1.32.3");
     lab.run(

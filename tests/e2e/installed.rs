@@ -55,6 +55,11 @@ fn a_self_update_stops_at_a_broken_agent_which_reverts_even_after_a_power_cut() 
     assert_eq!((running_agent(&lab, "w1"), lab.on("w2", "pidof nodeagent").ok()), (old.clone(), others));
 
     lab.run(&format!("{{ cat {}; echo newer; }} >newer", lab.program(Kind::Deb))).ok();
+    let mut updating = lab.spawn(&update("w1 --binary newer"));
+    updating.runs_until("the guard runs", |_| lab.on("w1", "systemctl is-active nodeagent-update").code == 0);
+    eventually("it is cancelled", || lab.run("nodeagent operations cancel w1 --yes").stdout.contains("is cancelled"));
+    assert_ne!(updating.wait().code, 0);
+    assert_eq!(running_agent(&lab, "w1"), old);
     lab.run(&update("w1 --binary newer")).exits(0).says("w1 updated");
     let newer = lab.run("sha256sum <newer").ok();
     assert_eq!((running_agent(&lab, "w1"), lab.on("w1", "pidof kubelet").ok()), (newer.clone(), kubelet));
@@ -81,7 +86,7 @@ fn a_self_update_stops_at_a_broken_agent_which_reverts_even_after_a_power_cut() 
 
 #[test]
 #[ignore = "builds a release; `tests/run --sweep` runs it"]
-fn the_main_job_passes_from_cargo_install() {
+fn slowest_the_main_job_passes_from_cargo_install() {
     let dir = tempfile::tempdir().unwrap();
     let install =
         format!("git clone -q {} clone && cargo install --locked --git file://$PWD/clone --root .", source(""));

@@ -20,6 +20,7 @@ const LOCAL_TOUCHES: &str = r#"
     systemctl restart kubelet"#;
 
 #[test]
+#[ignore = "`tests/run --all` runs it"]
 fn static_pods_settings_flags_and_cni_files_survive_both_strategies() {
     let lab = Lab::with_worker("1.31.4");
     lab.on("w1", LOCAL_TOUCHES).ok();
@@ -46,6 +47,7 @@ fn static_pods_settings_flags_and_cni_files_survive_both_strategies() {
 }
 
 #[test]
+#[ignore = "`tests/run --all` runs it"]
 fn a_dropped_flag_and_a_full_disk_are_found_before_the_cordon() {
     let lab = Lab::with_worker("1.29.4");
     let packages = lab.packages("w1");

@@ -18,6 +18,7 @@ fn labels_and_taints(node: &Value) -> Value {
 }
 
 #[test]
+#[ignore = "`tests/run --all` runs it"]
 fn labels_and_taints_end_as_with_kubectl_and_survive_other_writers() {
     let lab = twins();
     for (line, succeeds) in [
@@ -96,6 +97,7 @@ fn place_pods(lab: &Lab, kinds: &str) {
 }
 
 #[test]
+#[ignore = "`tests/run --all` runs it"]
 fn drains_end_as_with_kubectl() {
     let lab = twins();
     let room = json!({"status": {"capacity": {"pods": "110"}, "allocatable": {"pods": "110"}}});

@@ -4,7 +4,7 @@ use nodeagent_tests::lab::{Lab, built, source};
 
 #[test]
 #[ignore = "takes both cores for a minute; `tests/run --sweep` runs it"]
-fn five_hundred_clients_for_a_minute_get_no_failure_within_64_mib() {
+fn slowest_five_hundred_clients_for_a_minute_get_no_failure_within_64_mib() {
     let mut lab = Lab::with_worker("1.32.3");
     let _alone = lab.take_all_cores();
     // The release build: resident memory counts the program's own pages, and a debug build has far more.

@@ -228,6 +228,7 @@ fn remove(management: &Management<'_>) {
 }
 
 #[test]
+#[ignore = "`tests/run --all` runs it"]
 fn orphans_are_found_and_repaired_in_both_versions_and_an_owned_node_goes_by_its_machine() {
     let lab = Lab::with_worker("1.32.3");
     lab.run("nodeagent machines audit").exits(3).says("has no Cluster API Machines");

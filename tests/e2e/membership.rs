@@ -64,6 +64,7 @@ fn a_node_is_reset_clean_and_joins_again_from_a_pasted_line() {
 }
 
 #[test]
+#[ignore = "`tests/run --all` runs it"]
 fn a_new_machine_joins_from_fields_and_keeps_its_firewall_through_a_network_clean() {
     let lab = Lab::with_machine("1.31.4");
     let line = join_line(&lab);
@@ -81,6 +82,7 @@ fn a_new_machine_joins_from_fields_and_keeps_its_firewall_through_a_network_clea
 
 /// The oldest kubeadm cannot join the lab's newer control plane, so each is asked to validate what we would give it.
 #[test]
+#[ignore = "`tests/run --all` runs it"]
 fn every_kubeadm_accepts_our_join_configuration() {
     let lab = Lab::shared();
     let config = JoinConfiguration {

@@ -7,6 +7,7 @@ const CURL: &str =
 const W1: &str = "https://10.77.0.11:10280";
 
 #[test]
+#[ignore = "`tests/run --all` runs it"]
 fn the_manuals_rejoin_works_with_curl_and_other_clients_drive_the_node() {
     let lab = Lab::with_worker("1.32.2");
     let page = include_str!("../../docs/curl.md");
@@ -49,7 +50,7 @@ fn the_manuals_rejoin_works_with_curl_and_other_clients_drive_the_node() {
 
 #[test]
 #[ignore = "takes a whole core for minutes; `tests/run --sweep` runs it"]
-fn schemathesis_finds_no_server_error_and_no_schema_mismatch() {
+fn slowest_schemathesis_finds_no_server_error_and_no_schema_mismatch() {
     let mut lab = Lab::with_worker("1.32.3");
     let _alone = lab.take_all_cores();
     // With no default route, none of the addresses that it makes up can be dialled.

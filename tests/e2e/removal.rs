@@ -15,6 +15,7 @@ fn remove_once_silent(lab: &Lab, node: &str, flags: &str) -> String {
 }
 
 #[test]
+#[ignore = "`tests/run --all` runs it"]
 fn a_killed_removal_is_finished_and_the_node_stays_away_until_it_is_added_and_dies() {
     let lab = Lab::with_worker("1.32.3");
     for (name, node) in [("disk-of-w1", "w1"), ("disk-of-w2", "w2")] {
@@ -64,7 +65,7 @@ fn a_killed_removal_is_finished_and_the_node_stays_away_until_it_is_added_and_di
 }
 
 #[test]
-#[ignore = "needs three control planes; `tests/run --sweep` runs it"]
+#[ignore = "needs three control planes; `tests/run --all` runs it"]
 fn a_dead_control_plane_and_a_live_one_are_removed_with_their_etcd_members() {
     let lab = Lab::with_three_control_planes();
     assert!(remove_once_silent(&lab, "cp3", "").contains("Remove the dead etcd member cp3"));

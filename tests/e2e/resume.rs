@@ -6,6 +6,7 @@ use nodeagent_tests::lab::{Lab, eventually};
 use crate::{IN_PLACE, REJOIN};
 
 #[test]
+#[ignore = "`tests/run --all` runs it"]
 fn a_rejoin_sits_through_outages_of_the_network_and_the_apiserver() {
     let lab = Lab::with_worker("1.32.2");
     let mut client = lab.start_held_on_node(REJOIN, "replace", "join");
@@ -27,6 +28,7 @@ fn a_rejoin_sits_through_outages_of_the_network_and_the_apiserver() {
 }
 
 #[test]
+#[ignore = "`tests/run --all` runs it"]
 fn a_paused_driver_that_wakes_after_a_takeover_changes_nothing() {
     let lab = Lab::with_worker("1.32.2");
     lab.run("nodeagent identity issue-user colleague --role operator --out colleague").ok();
@@ -55,6 +57,7 @@ fn a_paused_driver_that_wakes_after_a_takeover_changes_nothing() {
 }
 
 #[test]
+#[ignore = "`tests/run --all` runs it"]
 fn ctrl_c_says_what_goes_on_and_the_job_can_be_finished_or_undone() {
     let lab = Lab::with_worker("1.32.2");
     let packages = lab.packages("w1");
@@ -85,6 +88,7 @@ fn ctrl_c_says_what_goes_on_and_the_job_can_be_finished_or_undone() {
 }
 
 #[test]
+#[ignore = "`tests/run --all` runs it"]
 fn a_node_that_was_repaired_by_hand_is_not_wiped() {
     let lab = Lab::with_worker("1.32.2");
     let client = lab.start_held_on_node(REJOIN, "replace", "reset");
@@ -110,6 +114,7 @@ fn a_node_that_was_repaired_by_hand_is_not_wiped() {
 }
 
 #[test]
+#[ignore = "`tests/run --all` runs it"]
 fn a_driver_that_dies_between_deleting_the_node_and_creating_it_loses_nothing() {
     let (lab, command) = (Lab::with_worker("1.32.2"), format!("{REJOIN} --recreate-node"));
     let (_, verdict) = lab.judged("1.32.3", || {

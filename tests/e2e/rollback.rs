@@ -50,6 +50,7 @@ fn a_failed_install_is_rolled_back_with_no_repository() {
 }
 
 #[test]
+#[ignore = "`tests/run --all` runs it"]
 fn a_failed_join_is_rolled_back_and_the_judge_misses_only_the_upgrade() {
     let lab = Lab::with_worker("1.29.4");
     let before = state(&lab);
@@ -61,6 +62,7 @@ fn a_failed_join_is_rolled_back_and_the_judge_misses_only_the_upgrade() {
 }
 
 #[test]
+#[ignore = "`tests/run --all` runs it"]
 fn a_node_that_is_ready_with_a_dead_pod_network_is_rolled_back() {
     let lab = Lab::with_worker("1.32.2");
     let before = state(&lab);
@@ -81,6 +83,7 @@ fn a_node_that_is_ready_with_a_dead_pod_network_is_rolled_back() {
 }
 
 #[test]
+#[ignore = "`tests/run --all` runs it"]
 fn no_rollback_leaves_the_node_for_inspection_until_it_is_asked_for() {
     let lab = Lab::with_worker("1.31.4");
     let before = state(&lab);
@@ -104,6 +107,7 @@ fn no_rollback_leaves_the_node_for_inspection_until_it_is_asked_for() {
 }
 
 #[test]
+#[ignore = "`tests/run --all` runs it"]
 fn a_node_that_cannot_be_restored_stays_cordoned_and_the_advice_works() {
     let lab = Lab::with_worker("1.32.2");
     let before = state(&lab);

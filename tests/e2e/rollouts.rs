@@ -10,6 +10,7 @@ fn versions(lab: &Lab) -> String {
 }
 
 #[test]
+#[ignore = "`tests/run --all` runs it"]
 fn three_workers_of_three_minors_reach_one_version_from_a_file() {
     let lab = Lab::with_worker("1.29.4").and_worker("w3", "1.31.4").and_worker("w4", "1.32.2");
     let kubeconfig = lab.restricted_kubeconfig(&["maintainers", "rejoiners"]);
@@ -51,6 +52,7 @@ fn three_workers_of_three_minors_reach_one_version_from_a_file() {
 }
 
 #[test]
+#[ignore = "`tests/run --all` runs it"]
 fn a_bad_canary_is_rolled_back_and_a_killed_rollout_is_finished_from_another_home() {
     let lab = Lab::with_worker("1.32.2").and_worker("w3", "1.32.2");
     let dislikes_the_version = r#"[ -z "$NODEAGENT_NODE" ] || kubectl get node $NODEAGENT_NODE | grep v1.32.2"#;
@@ -77,7 +79,7 @@ fn a_bad_canary_is_rolled_back_and_a_killed_rollout_is_finished_from_another_hom
 }
 
 #[test]
-#[ignore = "takes minutes; `tests/run --sweep` runs it"]
+#[ignore = "takes minutes; `tests/run --all` runs it"]
 fn two_started_at_once_never_drain_more_than_the_limit() {
     let lab = Lab::with_worker("1.32.2").and_worker("w3", "1.32.2");
     let traffic = lab.steadily(|| {

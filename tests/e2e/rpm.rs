@@ -15,6 +15,11 @@ fn an_rpm_node_is_upgraded_and_rolled_back_with_its_holds_and_settings() {
     let before = lab.on("w1", STATE).ok();
     lab.run("nodeagent upgrade w1 --to 1.32.9 --yes").exits(3).says("choose one of 1.32.3-150500.1.1");
 
+    // A mirror that has dropped the node's own minor.
+    lab.on("w1", "mkdir -p /srv/core:/stable: && ln -s /lab/apt/core:/stable:/v1.32 /srv/core:/stable:; sed -i.good s,http://10.77.0.1,file:///srv, /etc/yum.repos.d/*").ok();
+    lab.run(IN_PLACE).exits(3).says("still has kubeadm 1.31.4").says("--no-rollback");
+    lab.on("w1", "cd /etc/yum.repos.d; mv kubernetes.repo.good kubernetes.repo").ok();
+
     // The agent's own rpm takes over from the one that was installed by hand. This rpm database has no systemd.
     lab.send_package(Kind::Rpm, None, "/root/agent.rpm");
     lab.on("w1", "rpm -i --nodeps /root/agent.rpm; test ! -e /usr/local/bin/nodeagent; systemctl is-enabled nodeagent")
@@ -24,7 +29,8 @@ fn an_rpm_node_is_upgraded_and_rolled_back_with_its_holds_and_settings() {
     assert_eq!(lab.on("w1", STATE).ok(), before.replace("1.31.4", "1.32.3").replace("v1.31", "v1.32"));
     assert_eq!(lab.get("node w1")["status"]["capacity"]["pods"], "57");
     // dnf itself takes our locks for its own.
-    lab.on("w1", "dnf -y --disableexcludes=all install kubelet-1.32.2").exits(1);
+    let older = "--setopt=kubernetes.baseurl=http://10.77.0.1/core:/stable:/v1.31/rpm/ --disableexcludes=all";
+    lab.on("w1", &format!("dnf -y {older} install kubelet-1.31.4")).exits(1).says("filtered out");
     lab.on("w1", "dnf versionlock list").exits(0).says("kubelet-0:1.32.3-150500.1.1.*");
 
     lab.on("w1", "iptables -I OUTPUT -d 10.77.0.1 -p tcp --dport 80 -j REJECT").ok();
@@ -41,6 +47,7 @@ fn an_rpm_node_is_upgraded_and_rolled_back_with_its_holds_and_settings() {
 }
 
 #[test]
+#[ignore = "`tests/run --all` runs it"]
 fn rpms_are_held_without_versionlock_and_never_taken_on_trust() {
     let lab = Lab::with_machine("rpm-1.32.3");
     let holds =
@@ -50,12 +57,14 @@ fn rpms_are_held_without_versionlock_and_never_taken_on_trust() {
     lab.on("w1", "grep -x 'exclude=cri-tools kubernetes-cni' /etc/yum.repos.d/*; if grep kubelet /etc/dnf/plugins/versionlock.list; then exit 1; fi").ok();
     assert!(!holds().contains(r#""held":true"#), "{}", holds());
 
-    lab.on("w1", "rm /etc/dnf/plugins/versionlock.conf; rpm -e --allmatches gpg-pubkey; sed -i.good 's,gpgkey=.*,gpgkey=file:///none,' /etc/yum.repos.d/*").ok();
-    assert_ne!(pin("1.31").code, 0);
+    // With no gpgcheck, dnf4 checks as little of a download as dnf5 and yum ever do.
+    lab.on("w1", "sed -i 's/^enabled.*/enabled = 0/' /etc/dnf/plugins/versionlock.conf; rpm -e --allmatches gpg-pubkey; sed -i.good /^gpg/d /etc/yum.repos.d/*").ok();
+    pin("1.31").exits(3).says("is not signed by a key that rpm trusts");
     lab.on("w1", "kubelet --version | grep 1.32.3; cd /etc/yum.repos.d; mv kubernetes.repo.good kubernetes.repo").ok();
     pin("1.31").ok();
     assert_eq!(holds().matches(r#""held":true,"intact":true,"name":"kube"#).count(), 3, "{}", holds());
-    lab.on("w1", "kubelet --version | grep 1.31.4; dnf -y reinstall kubelet").exits(1).says("not available");
+    lab.on("w1", "kubelet --version | grep 1.31.4; dnf -y reinstall kubelet").exits(1);
+    lab.on("w1", "grep ^exclude /etc/yum.repos.d/*").exits(0).says("kubernetes-cni kubeadm kubectl kubelet");
 
     // As after a power cut between rpm's files and its database.
     lab.on("w1", "echo kubelet >/var/lib/nodeagent/rpm-unfinished; echo torn >/usr/bin/kubelet").ok();

@@ -5,6 +5,7 @@ use nodeagent_tests::lab::Lab;
 use crate::REJOIN;
 
 #[test]
+#[ignore = "`tests/run --all` runs it"]
 fn a_rejoin_under_the_least_rbac_loses_nothing_and_leaks_its_token_nowhere() {
     let lab = Lab::with_worker("1.29.4");
     let (before, packages) = (lab.get("node w1"), lab.packages("w1"));

@@ -162,15 +162,15 @@ macro_rules! sweeps {
 }
 
 sweeps! {
-    a_rejoin_with_the_power_cut: REJOIN, PowerCut;
-    a_rejoin_with_the_client_killed: REJOIN, ClientKilled;
-    a_rejoin_with_the_agent_killed: REJOIN, AgentKilled;
-    in_place_with_the_power_cut: IN_PLACE, PowerCut;
-    in_place_with_the_client_killed: IN_PLACE, ClientKilled;
-    in_place_with_the_agent_killed: IN_PLACE, AgentKilled;
-    recreating_with_the_power_cut: RECREATE, PowerCut;
-    recreating_with_the_client_killed: RECREATE, ClientKilled;
-    recreating_with_the_agent_killed: RECREATE, AgentKilled;
+    slowest_a_rejoin_with_the_power_cut: REJOIN, PowerCut;
+    slowest_a_rejoin_with_the_client_killed: REJOIN, ClientKilled;
+    slowest_a_rejoin_with_the_agent_killed: REJOIN, AgentKilled;
+    slowest_in_place_with_the_power_cut: IN_PLACE, PowerCut;
+    slowest_in_place_with_the_client_killed: IN_PLACE, ClientKilled;
+    slowest_in_place_with_the_agent_killed: IN_PLACE, AgentKilled;
+    slowest_recreating_with_the_power_cut: RECREATE, PowerCut;
+    slowest_recreating_with_the_client_killed: RECREATE, ClientKilled;
+    slowest_recreating_with_the_agent_killed: RECREATE, AgentKilled;
 }
 
 #[test]
@@ -181,6 +181,7 @@ fn a_sample_of_rejoins() {
 }
 
 #[test]
+#[ignore = "`tests/run --all` runs it"]
 fn a_sample_of_upgrades_in_place() {
     let lab = Lab::with_worker(IN_PLACE.versions[0]);
     interrupt(&lab, &IN_PLACE, Way::PowerCut, &place("replace", Some("install"), Some(MIDDLES[1].1)));

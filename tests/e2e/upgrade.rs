@@ -10,6 +10,7 @@ pub fn assert_loses_nothing(lab: &Lab, command: &str) {
 }
 
 #[test]
+#[ignore = "`tests/run --all` runs it"]
 fn a_rejoin_with_a_new_node_and_a_clean_network_loses_nothing() {
     let lab = Lab::with_worker("1.29.4");
     let before = lab.get("node w1");

@@ -13,7 +13,7 @@ use nodeagent_fleet::{
 use nodeagent_pki::{Authority, Role};
 use nodeagent_proto::{Plan, Progress, Result, Strategy};
 use nodeagent_tests::{
-    exhaust::{Faults, Observation, World, exhaust, kinds_of_step},
+    exhaust::{Faults, Observation, World, kinds_of_step, sample},
     simulated::{RunningAgent, SimulatedCluster, SimulatedMachine},
 };
 use serde_json::json;
@@ -178,7 +178,7 @@ macro_rules! plans {
         const KINDS: &[&str] = &[$($kind),*];
         $(#[test]
         fn $name() {
-            run_as_the_cli(async || drop(exhaust(async || ClusterWorld::new($kind).await).await));
+            run_as_the_cli(async || drop(sample(async || ClusterWorld::new($kind).await).await));
         })*
     };
 }

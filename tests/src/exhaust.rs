@@ -130,6 +130,15 @@ async fn check(world: &impl World, case: &Case, goal: &Observation) -> Result<()
 /// Panics unless every fault leaves the world as an undisturbed run does or, once undone, as it began.
 /// Returns the kinds of step that it covered.
 pub async fn exhaust<W: World>(new_world: impl AsyncFn() -> W) -> Vec<String> {
+    exhaust_every(1, new_world).await
+}
+
+/// For slow worlds: every sixth case, unless `NODEAGENT_ALL_FAULTS` is set. A step has seven, so each gets a fault.
+pub async fn sample<W: World>(new_world: impl AsyncFn() -> W) -> Vec<String> {
+    exhaust_every(if std::env::var_os("NODEAGENT_ALL_FAULTS").is_some() { 1 } else { 6 }, new_world).await
+}
+
+async fn exhaust_every<W: World>(stride: usize, new_world: impl AsyncFn() -> W) -> Vec<String> {
     let world = new_world().await;
     let start = world.observe();
     let (plan, progress) = world.command(&Faults::default()).await.expect("an undisturbed run");
@@ -141,6 +150,7 @@ pub async fn exhaust<W: World>(new_world: impl AsyncFn() -> W) -> Vec<String> {
     // Every undo step is due once the last step has failed.
     let last = plan.steps.last().expect("a plan with steps").id.clone();
     all.extend(cases(&[(last, Fault::FailAfter)], &plan.undo.iter().collect::<Vec<_>>()));
+    let all: Vec<_> = all.into_iter().step_by(stride).collect();
     let run =
         async |case: &Case| check(&new_world().await, case, &goal).await.err().map(|why| format!("{case:?}: {why}"));
     let broken: Vec<_> =

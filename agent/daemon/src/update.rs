@@ -3,7 +3,7 @@
 //! it needs no client, and a power cut only makes it begin again.
 
 use std::{
-    net::{Ipv4Addr, SocketAddr},
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -81,9 +81,10 @@ impl<Ask: Fn() -> Answer, Answer: Future<Output = Result<Status>>> Guard<'_, Ask
         }
         if order.name.is_some() {
             let listen = Config::load(&self.host.paths.agent_config())?.listen;
-            let loopback = SocketAddr::from((Ipv4Addr::LOCALHOST, listen.map_or(DEFAULT_PORT, |at| at.port())));
-            let address = listen.filter(|at| !at.ip().is_unspecified()).unwrap_or(loopback);
-            tokio::net::TcpStream::connect(address).await.context("its port is closed")?;
+            let port = listen.map_or(DEFAULT_PORT, |at| at.port());
+            let loopbacks = vec![SocketAddr::from((Ipv4Addr::LOCALHOST, port)), (Ipv6Addr::LOCALHOST, port).into()];
+            let addresses = listen.filter(|at| !at.ip().is_unspecified()).map_or(loopbacks, |at| vec![at]);
+            tokio::net::TcpStream::connect(&*addresses).await.context("its port is closed")?;
         }
         Ok(())
     }

@@ -68,7 +68,9 @@ pub fn write(path: &Path, content: impl AsRef<[u8]>, mode: u32) -> Result<()> {
         draft.write_all(content.as_ref())?;
         os::set_access(draft.path(), fs::metadata(path).ok().as_ref(), mode)?;
         draft.as_file().sync_all()?;
-        draft.persist(path)?;
+        // Unlike tempfile's own, this rename works on Windows while someone reads the old file.
+        let (_, draft) = draft.keep()?;
+        fs::rename(&draft, path).inspect_err(|_| drop(fs::remove_file(&draft)))?;
         os::sync(dir)
     };
     replace().context(format!("writing {}", path.display()))

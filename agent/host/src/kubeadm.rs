@@ -42,6 +42,9 @@ pub trait Kubeadm: Send + Sync {
 
 pub struct InstalledKubeadm;
 
+/// Before 1.31, kubeadm.exe cannot tell that SYSTEM is privileged.
+const AS_SYSTEM: Option<&str> = if cfg!(windows) { Some("--ignore-preflight-errors=IsPrivilegedUser") } else { None };
+
 async fn run_upgrade(command: Command, ignored: &[String]) -> Result<()> {
     let command = command.args(ignored.iter().map(|check| format!("--ignore-preflight-errors={check}")));
     match run_job(&command, None).await {
@@ -63,7 +66,7 @@ impl Kubeadm for InstalledKubeadm {
     async fn reset(&self, cri_socket: &str) -> Result<()> {
         // That phase empties /var/lib/etcd even on a worker.
         let reset = Command::new("kubeadm", ["reset", "--force", "--skip-phases=remove-etcd-member"]);
-        run_job(&reset.arg(format!("--cri-socket={cri_socket}")).limit(120), None).await
+        run_job(&reset.arg(format!("--cri-socket={cri_socket}")).args(AS_SYSTEM).limit(120), None).await
     }
 
     async fn check_join(&self, config: &Path) -> Result<()> {
@@ -78,18 +81,26 @@ impl Kubeadm for InstalledKubeadm {
             ignore += r",FileAvailable-C:-etc-kubernetes-pki-ca.crt,FileAvailable-\etc\kubernetes\pki\ca.crt";
         }
         run_job(
-            &Command::new("kubeadm", ["join", "phase", "preflight", &ignore, "--config"]).arg(config).limit(120),
+            &Command::new("kubeadm", ["join", "phase", "preflight", &ignore, "--config"])
+                .arg(config)
+                .args(AS_SYSTEM)
+                .limit(120),
             None,
         )
         .await
     }
 
     async fn join(&self, config: &Path, receipt: &Path) -> Result<()> {
-        run_job(&Command::new("kubeadm", ["join", "--config"]).arg(config).limit(300), Some(receipt)).await
+        run_job(&Command::new("kubeadm", ["join", "--config"]).arg(config).args(AS_SYSTEM).limit(300), Some(receipt))
+            .await
     }
 
     async fn upgrade_node(&self, patches: &Path) -> Result<()> {
-        run_job(&Command::new("kubeadm", ["upgrade", "node", "--patches"]).arg(patches).limit(120), None).await
+        run_job(
+            &Command::new("kubeadm", ["upgrade", "node", "--patches"]).arg(patches).args(AS_SYSTEM).limit(120),
+            None,
+        )
+        .await
     }
 
     async fn check_upgrade(&self, version: Version, ignored: &[String]) -> Result<()> {

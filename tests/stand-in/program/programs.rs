@@ -51,8 +51,8 @@ fn kubeadm(arguments: &[&str]) {
     record(&format!("kubeadm {} {}", version(), arguments.join(" ")));
     match arguments {
         ["join", "phase", "preflight", ..] => {}
-        ["join", "--config", file] => join(file),
-        ["upgrade", "node", "--patches", patches] => write_config(patches),
+        ["join", "--config", file, ..] => join(file),
+        ["upgrade", "node", "--patches", patches, ..] => write_config(patches),
         ["reset", "--force", ..] => {
             [KUBELET_CONF, r"C:\etc\kubernetes\pki\ca.crt"].iter().for_each(|file| drop(fs::remove_file(file)));
             let _ = fs::remove_dir_all(r"C:\var\lib\kubelet");

@@ -41,6 +41,8 @@ pub async fn open_port(port: u16) -> Result<()> {
 }
 
 pub async fn start() -> Result<()> {
+    // Again, for what has been written since.
+    make_home(&Paths::system())?;
     own_service::start_agent(&program()).await
 }
 

@@ -4,7 +4,7 @@ use nodeagent_engine::{Action, PlanBuilder};
 use nodeagent_host::{
     kubelet,
     network::Configs,
-    windows::{WINS, layout},
+    windows::{SERVICES, layout},
 };
 use nodeagent_proto::{DoctorRequest, Plan, Result, ServiceAction, Unit};
 
@@ -79,9 +79,8 @@ impl Planner<'_> {
         if let Some((address, adapter)) = evidence.adapter_to_cluster() {
             plan.notes.push(format!("The cluster is reached from {address}, on the adapter {adapter:?}"));
         }
-        plan.then(MakeLayout {});
         self.create_if_missing(plan, Unit::Kubelet, kubelet.installed)?;
-        plan.then(FirewallRule { is_wanted: true });
+        plan.then(MakeLayout {}).then(FirewallRule { is_wanted: true });
         Ok(())
     }
 
@@ -102,17 +101,19 @@ impl Planner<'_> {
 
     /// The steps after kubeadm's reset.
     pub(super) async fn tear_down(&self, plan: &mut Plan, cri_socket: String) -> Result<()> {
-        let (host, show) = (self.host, |paths: Vec<_>| {
-            paths.iter().map(|path: &std::path::PathBuf| self.host.paths.show(path)).collect::<Vec<_>>()
-        });
+        let host = self.host;
         let (ours, linked) = layout::owned(&host.paths)?;
-        plan.notes.extend((!ours.is_empty()).then(|| format!("Removes {}", show(ours).join(", "))));
-        plan.warnings
-            .extend(show(linked).iter().map(|path| format!("{path} stays, since a link or junction leads there")));
+        let ours: Vec<_> = ours.iter().map(|path| host.paths.show(path)).collect();
+        plan.notes.extend((!ours.is_empty()).then(|| format!("Removes {}", ours.join(", "))));
+        for path in linked {
+            let is_kubeadms = [host.paths.kubelet_dir(), host.paths.kubernetes()].contains(&path);
+            let fate = if is_kubeadms { "so only kubeadm reset clears what is there" } else { "so it stays" };
+            plan.warnings.push(format!("A link or junction leads to {}, {fate}", host.paths.show(&path)));
+        }
         plan.warnings
             .push("Removing an HNS network can cut the node off for some seconds; the reset goes on regardless".into());
         plan.notes.push("containerd, images and the Node object stay".into());
-        for name in ["kubelet", WINS] {
+        for name in SERVICES {
             if host.services.state_by_name(name).await?.is_some() {
                 plan.then(DeleteService { name: name.into() });
             }

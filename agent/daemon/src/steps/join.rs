@@ -158,8 +158,8 @@ impl Join {
         }
         stop_kubelet(host).await?;
         wait_for_runtime(host, &self.cri_socket, notes).await?;
-        restore_kept(machine)?;
         super::windows::mend_layout(host)?;
+        restore_kept(machine)?;
         let name_is_free = || async {
             let taken = Problem::blocked(
                 format!("the cluster still has a Ready node named {}", self.node_name),

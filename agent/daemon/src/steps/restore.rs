@@ -186,6 +186,7 @@ impl Action for RestoreKubelet {
             .map(|path| path(live))
             .filter(|path| path.exists())
             .collect();
+        super::windows::mend_layout(host)?;
         let runs_the_old_binary =
             host.services.state(Unit::Kubelet).await?.pid.is_some_and(|pid| host.kubelet.runs_installed_binary(pid));
         if !(runs_the_old_binary && added.is_empty() && files_to_restore(&saved, live)?.is_empty()) {
@@ -194,7 +195,6 @@ impl Action for RestoreKubelet {
             added.iter().try_for_each(|path| files::remove(path))?;
             archive::restore(&saved, live, &files_to_restore(&saved, live)?)?;
         }
-        super::windows::mend_layout(host)?;
         start_kubelet(host, ServiceAction::Start, notes).await?;
         files::remove(&point.touched())?;
         DONE

@@ -35,16 +35,14 @@ impl Machine {
         self.state.work().join("agent-before")
     }
 
-    async fn switch_agent(&self, program: &Path, new: &Path, name: Option<String>, notes: &Notes) -> StepResult {
-        let (paths, service, guard) = (&self.host.paths, self.host.services.own()?, beside(program, "guard"));
-        if Order::read(paths)?.is_none_or(|order| order.new != new) {
-            copy(program, &guard).await?;
-            Order::new(program, new, name).write(paths)?;
-        }
+    /// Sees the standing order through, if there is one, and returns its fault.
+    async fn await_guard(&self, program: &Path, notes: &Notes) -> Result<Option<String>, Stop> {
+        let (service, guard) = (self.host.services.own()?, beside(program, "guard"));
         let mut nudged: Option<tokio::time::Instant> = None;
         let fault = loop {
-            if let Some(order) = Order::read(paths)?.filter(|order| order.is_over) {
-                break order.fault;
+            match Order::read(&self.host.paths)? {
+                Some(order) if !order.is_over => {}
+                order => break order.and_then(|order| order.fault),
             }
             // Again and again, since an earlier update's guard may only just have been ending.
             if nudged.is_none_or(|at| at.elapsed() > NUDGE_EVERY) {
@@ -60,7 +58,16 @@ impl Machine {
         // Windows keeps it for as long as it runs.
         let _ = patiently(MINUTE / 6, notes, || async { files::remove(&guard) }).await;
         files::remove_replaced(program);
-        fault.map_or(DONE, |why| {
+        Ok(fault)
+    }
+
+    async fn switch_agent(&self, program: &Path, new: &Path, name: Option<String>, notes: &Notes) -> StepResult {
+        if Order::read(&self.host.paths)?.is_none_or(|order| order.new != new) {
+            // Always the agent that is known to work, which is also what the guard goes back to.
+            copy(&self.earlier_agent(), &beside(program, "guard")).await?;
+            Order::new(program, new, name).write(&self.host.paths)?;
+        }
+        self.await_guard(program, notes).await?.map_or(DONE, |why| {
             let problem = Problem::failed(format!("the new agent did not come back healthy: {why}"));
             Err(problem.remedy("read the agent's log on the node, and try another build").into())
         })
@@ -173,10 +180,9 @@ impl Action for RestoreAgent {
 
     async fn run(&self, machine: &Machine, notes: &Notes) -> StepResult {
         let (ReplaceAgent { program, name }, earlier) = (&self.0, machine.earlier_agent());
-        let is_under_way = Order::read(&machine.host.paths)?.is_some_and(|order| order.new == earlier);
-        if !is_under_way && sha256(program).await? == sha256(&earlier).await? {
-            // A guard that never started must not do so at the next boot.
-            machine.host.services.own()?.remove_guard().await?;
+        // After a cancel, the new agent gets here while the guard is still watching it.
+        machine.await_guard(program, notes).await?;
+        if sha256(program).await? == sha256(&earlier).await? {
             return DONE;
         }
         machine.switch_agent(program, &earlier, name.clone(), notes).await

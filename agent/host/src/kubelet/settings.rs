@@ -41,7 +41,8 @@ impl Flag {
 
 pub fn kubeadm_flags(paths: &Paths) -> Result<Vec<Flag>> {
     let variables = parse_environment(&files::read_text(&paths.kubelet_flags())?.unwrap_or_default());
-    Ok(Flag::parse_all(split_words(variables.get(VARIABLE).map_or("", String::as_str))))
+    let line = variables.get(VARIABLE).map_or("", String::as_str);
+    Ok(Flag::parse_all(if cfg!(windows) { crate::windows::kubelet::split_words(line) } else { split_words(line) }))
 }
 
 /// Takes one `--name=value` out of kubeadm's flags file, leaving the rest as written.

@@ -9,7 +9,7 @@ use super::systemd::Bus;
 use crate::{
     Say,
     command::{Command, ENVIRONMENT, last_words},
-    files,
+    files, pattern,
 };
 
 const PREFIX: &str = "nodeagent-job-";
@@ -23,12 +23,15 @@ fn exec_property(command: &Command) -> Result<Variant<'static>> {
     Ok(vec![(program.clone(), [program].into_iter().chain(arguments).collect::<Vec<_>>(), false)].into())
 }
 
-/// Runs `command` to its end. On success it creates `receipt`, even if the agent has died meanwhile.
-pub async fn run_job(command: &Command, receipt: Option<&Path>) -> Result<()> {
-    let unit = format!("{PREFIX}{}-{:08x}.service", command.name(), rand::random::<u32>());
-    let log = Path::new(JOB_LOGS).join(command.name());
-    files::make_dir(Path::new(JOB_LOGS), 0o700)?;
-    files::remove(&log)?;
+fn environment() -> (&'static str, Variant<'static>) {
+    ("Environment", ENVIRONMENT.map(|(name, value)| format!("{name}={value}")).to_vec().into())
+}
+
+fn run_by_systemd(
+    command: &Command,
+    log: &Path,
+    receipt: Option<&Path>,
+) -> Result<Vec<(&'static str, Variant<'static>)>> {
     let mut properties = vec![
         ("Type", "oneshot".into()),
         ("CollectMode", "inactive-or-failed".into()),
@@ -36,16 +39,44 @@ pub async fn run_job(command: &Command, receipt: Option<&Path>) -> Result<()> {
         ("StandardOutputFile", log.to_string_lossy().into_owned().into()),
         // Packages are already downloaded, and the apiserver was proven without a proxy.
         ("UnsetEnvironment", ["HTTPS_PROXY", "https_proxy"].map(String::from).to_vec().into()),
-        ("Environment", ENVIRONMENT.map(|(name, value)| format!("{name}={value}")).to_vec().into()),
+        environment(),
         ("ExecStart", exec_property(command)?),
     ];
     if let Some(receipt) = receipt {
         properties.push(("ExecStartPost", exec_property(&Command::new("touch", [receipt]))?));
     }
-    let (bus, started) = (Bus::connect().await?, std::time::Instant::now());
+    Ok(properties)
+}
+
+/// The same, where systemd is too old for those properties, as on RHEL 7, or SELinux may keep it from opening the log.
+fn run_by_shell(
+    command: &Command,
+    log: &Path,
+    receipt: Option<&Path>,
+) -> Result<Vec<(&'static str, Variant<'static>)>> {
+    const SCRIPT: &str = r#"unset HTTPS_PROXY https_proxy; log=$1 receipt=$2; shift 2
+timeout -k 90 "$@" >"$log" 2>&1 && { [ "$receipt" = - ] || : >"$receipt"; }"#;
+    let shell = Command::new("sh", ["-c", SCRIPT, "job"]).args([log, receipt.unwrap_or("-".as_ref())]);
+    let shell = shell.arg(command.limit.as_secs().to_string()).arg(command.locate()?).args(&command.arguments);
+    Ok(vec![("Type", "oneshot".into()), environment(), ("ExecStart", exec_property(&shell)?)])
+}
+
+/// Runs `command` to its end. On success it creates `receipt`, even if the agent has died meanwhile.
+pub async fn run_job(command: &Command, receipt: Option<&Path>) -> Result<()> {
+    let unit = format!("{PREFIX}{}-{:08x}.service", command.name(), rand::random::<u32>());
+    let log = Path::new(JOB_LOGS).join(command.name());
+    files::make_dir(Path::new(JOB_LOGS), 0o700)?;
+    files::remove(&log)?;
+    let bus = Bus::connect().await?;
+    let version = bus.manager.version().await.context("asking systemd")?;
+    let is_old =
+        pattern(r"\d+").find(&version).is_some_and(|number| number.as_str().parse().is_ok_and(|it: u32| it < 240));
+    let run = if is_old || Path::new("/etc/selinux/config").exists() { run_by_shell } else { run_by_systemd };
+    let (properties, started) = (run(command, &log, receipt)?, std::time::Instant::now());
     if bus.finish(bus.manager.start_transient_unit(&unit, "fail", &properties, &[])).await? == "done" {
         return Ok(());
     }
+    let _ = bus.manager.reset_failed_unit(&unit).await;
     let said = last_words(&files::read_text(&log)?.unwrap_or_default());
     Err(if started.elapsed() >= command.limit {
         Problem::new(
@@ -58,9 +89,17 @@ pub async fn run_job(command: &Command, receipt: Option<&Path>) -> Result<()> {
 }
 
 async fn running(bus: &Bus) -> Result<Vec<String>> {
-    let pattern = format!("{PREFIX}*");
-    let units = bus.manager.list_units_by_patterns(&["activating", "deactivating"], &[&pattern]).await;
-    Ok(units.context("listing jobs")?.into_iter().map(|unit| unit.0).collect())
+    const UNDER_WAY: [&str; 2] = ["activating", "deactivating"];
+    let units = match bus.manager.list_units_by_patterns(&UNDER_WAY, &[&format!("{PREFIX}*")]).await {
+        // An old systemd lacks that call.
+        Err(zbus::Error::MethodError(..)) => bus.manager.list_units().await,
+        units => units,
+    };
+    let ours = units
+        .context("listing jobs")?
+        .into_iter()
+        .filter(|unit| unit.0.starts_with(PREFIX) && UNDER_WAY.contains(&&*unit.3));
+    Ok(ours.map(|unit| unit.0).collect())
 }
 
 pub async fn wait_for_all(say: Say<'_>) -> Result<()> {

@@ -6,7 +6,7 @@ use nodeagent_proto::Result;
 
 use crate::{
     Paths, files, pattern,
-    services::{Argument, parse_environment, split_words},
+    services::{self, Argument, parse_environment},
 };
 
 /// The argument that makes a copy of the agent's program the kubelet's service.
@@ -22,8 +22,12 @@ fn from(source: &Path, words: impl IntoIterator<Item = String>) -> Vec<Argument>
 }
 
 /// A backslash is part of a path here, and escapes nothing.
+pub(crate) fn split_words(line: &str) -> Vec<String> {
+    services::split_words(&line.replace('\\', r"\\"))
+}
+
 fn in_variable(file: &Path, name: &str) -> Result<Vec<Argument>> {
-    Ok(from(file, split_words(&variables(file)?.remove(name).unwrap_or_default().replace('\\', r"\\"))))
+    Ok(from(file, split_words(&variables(file)?.remove(name).unwrap_or_default())))
 }
 
 pub fn environment(paths: &Paths) -> Result<BTreeMap<String, String>> {
@@ -53,7 +57,9 @@ pub fn own_arguments(paths: &Paths) -> Result<Vec<Argument>> {
 pub fn scripted_arguments(paths: &Paths) -> Result<Vec<Argument>> {
     let script = paths.join("k/StartKubelet.ps1");
     let text = files::read_text(&script)?.unwrap_or_default().replace("`\"", "").replace("$env:SYSTEMDRIVE", "C:");
-    let (flag, live) = (pattern(r#"\s(--[a-z][^\s"']*)"#), text.lines().filter(|line| !line.trim().starts_with('#')));
+    let text = pattern(r"`\r?\n").replace_all(&text, " ").replace("$(hostname)", &crate::os::hostname());
+    let is_the_kubelets = |line: &&str| !line.trim().starts_with('#') && line.to_lowercase().contains("kubelet");
+    let (flag, live) = (pattern(r#"\s(--[a-z][^\s"']*)"#), text.lines().filter(is_the_kubelets));
     let flags = live.flat_map(|line| flag.captures_iter(line).map(|found| found[1].to_owned()).collect::<Vec<_>>());
     let flags = from(&script, flags.filter(|flag| !flag.contains('$')));
     Ok([in_variable(&paths.kubelet_flags(), "KUBELET_KUBEADM_ARGS")?, flags].concat())
@@ -72,7 +78,7 @@ mod tests {
         write(&paths.kubelet_defaults(), "\u{feff}KUBELET_EXTRA_ARGS=--root-dir=\"D:\\k data\" --x=C:\\y\r\n");
         write(
             &paths.join("k/StartKubelet.ps1"),
-            "# --old=1\r\n$line = \"kubelet.exe $extra --cert-dir=$env:SYSTEMDRIVE\\pki --a=$(hostname) --hostname-override=w9 --resolv-conf=`\"`\"\"",
+            "# kubelet --old=1\r\ndocker network ls --format x\r\n$line = \"kubelet.exe $extra --cert-dir=$env:SYSTEMDRIVE\\pki --a=$other --hostname-override=w9 --resolv-conf=`\"`\"\"",
         );
         let texts = |all: Vec<Argument>| all.into_iter().map(|found| found.text).collect::<Vec<_>>();
         assert_eq!(

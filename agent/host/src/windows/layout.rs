@@ -70,7 +70,10 @@ pub fn has_pki_link(paths: &Paths) -> bool {
 /// A kubelet reads a path without a drive from its own directory, so the link takes it to the cluster's CA.
 pub fn make_dirs_and_link(paths: &Paths) -> Result<()> {
     let link = paths.pki_link();
-    make_trusted(&paths.manifests())?;
+    // Keys, and pods that run as SYSTEM.
+    [paths.kubernetes(), paths.manifests(), paths.kubelet_dir().join("pki")]
+        .iter()
+        .try_for_each(|dir| make_trusted(dir))?;
     [&*paths.pki(), link.parent().unwrap_or(&link)].iter().try_for_each(|dir| files::make_dir(dir, 0o755))?;
     if has_pki_link(paths) {
         return Ok(());

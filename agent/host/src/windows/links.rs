@@ -18,7 +18,7 @@ fn links_in(dir: &Path) -> Result<Vec<PathBuf>> {
     let is_link = |entry: &walkdir::Result<DirEntry>| entry.as_ref().map_or(true, DirEntry::path_is_symlink);
     let mut links = copyable(dir, WalkDir::new(dir).min_depth(1).into_iter().filter(is_link))?;
     // The kubelet's certificate is a link to a file beside it. The pki link leads only to what a reset empties anyway.
-    links.retain(|link| !link.ends_with("kubelet/etc/kubernetes/pki") && link.extension().is_none_or(|it| it != "pem"));
+    links.retain(|link| !link.ends_with("etc/kubernetes/pki") && link.extension().is_none_or(|it| it != "pem"));
     Ok(links)
 }
 

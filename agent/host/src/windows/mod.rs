@@ -35,6 +35,8 @@ use nodeagent_proto::{Result, Unit};
 
 /// Of the older upstream script, which let pods ask for work on the host.
 pub const WINS: &str = "rancher-wins";
+/// All that may run from the files that a reset removes. The last four are pods on most nodes.
+pub const SERVICES: [&str; 6] = ["kubelet", WINS, "kube-proxy", "flanneld", "CalicoFelix", "CalicoNode"];
 
 #[derive(Clone, Debug, Default)]
 pub struct Facts {

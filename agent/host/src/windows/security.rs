@@ -125,6 +125,24 @@ fn check_owner(path: &Path) -> Result<()> {
     Ok(())
 }
 
+fn give_to_administrators(path: &Path) -> io::Result<()> {
+    let (descriptor, mut owner, mut is_default) = (Descriptor::administrators_only()?, null_mut(), 0);
+    let (kind, what) = (authorization::SE_FILE_OBJECT, security::OWNER_SECURITY_INFORMATION);
+    // SAFETY: the name ends in a zero, and `owner` points into `descriptor`, which outlives its use.
+    unsafe {
+        checked(security::GetSecurityDescriptorOwner(descriptor.0, &mut owner, &mut is_default))?;
+        from_code(authorization::SetNamedSecurityInfoW(
+            wide(path).as_ptr(),
+            kind,
+            what,
+            owner,
+            null_mut(),
+            null_mut(),
+            null_mut(),
+        ))
+    }
+}
+
 /// Makes a directory that only administrators can use. One that exists keeps its access list, if it is theirs.
 pub fn make_trusted(dir: &Path) -> Result<()> {
     if !dir.exists() {
@@ -139,7 +157,7 @@ pub fn make_trusted(dir: &Path) -> Result<()> {
     check_owner(dir)
 }
 
-/// For the agent's own directory, which someone may have made by hand to put its settings in.
+/// Also restricts one that exists. What the caller owns in it passes to Administrators, whom SYSTEM trusts too.
 pub fn make_private(dir: &Path) -> Result<()> {
     make_trusted(dir)?;
     let restrict = |descriptor: Descriptor| {
@@ -161,5 +179,12 @@ pub fn make_private(dir: &Path) -> Result<()> {
         }
     };
     Descriptor::administrators_only().and_then(restrict).context(format!("restricting {}", dir.display()))?;
-    WalkDir::new(dir).max_depth(2).into_iter().flatten().try_for_each(|entry| check_owner(entry.path()))
+    let entries: Vec<_> = WalkDir::new(dir).max_depth(2).into_iter().flatten().collect();
+    entries.iter().try_for_each(|entry| check_owner(entry.path()))?;
+    // One that is open elsewhere cannot change hands, and is checked again at the next start.
+    entries
+        .iter()
+        .filter(|entry| !entry.path_is_symlink())
+        .for_each(|entry| drop(give_to_administrators(entry.path())));
+    Ok(())
 }

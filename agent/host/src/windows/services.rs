@@ -235,7 +235,7 @@ impl Windows for Scm {
         }
         // A copy, so that the agent can be updated or removed without touching the kubelet.
         let wrapper = layout::program(&self.0, "kubelet-service");
-        layout::make_trusted(wrapper.parent().unwrap_or(&wrapper))?;
+        super::security::make_private(wrapper.parent().unwrap_or(&wrapper))?;
         files::replace_program(&std::env::current_exe().context("finding this program")?, &wrapper)?;
         let needs = Named("containerd").state()?.map(|_| "containerd");
         Named(&name).create(&wrapper, kubelet::WRAPPER_COMMAND, needs).await

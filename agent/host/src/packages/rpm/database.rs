@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use nodeagent_proto::{Package, Problem, Result};
+use nodeagent_proto::{Context, Package, Problem, Result};
 
 use crate::{Paths, Say, command::Command, files, packages::lock::Lock};
 
@@ -91,7 +91,10 @@ pub async fn install(paths: &Paths, all: &[File], say: Say<'_>) -> Result<()> {
     let upgrade = Command::new("rpm", ["--upgrade", "--oldpackage", "--replacepkgs"]);
     LOCK.run(upgrade.args(missing.iter().map(|file| &file.path)).limit(600), say).await?;
     // rpm leaves its files to the page cache.
-    Command::new("sync", ["--file-system", "/usr/bin", "/var/lib"]).limit(300).output().await?;
+    let sync = |dir: &str| {
+        std::fs::File::open(dir).and_then(|dir| Ok(nix::unistd::syncfs(dir)?)).context(format!("syncing {dir}"))
+    };
+    files::blocking(move || ["/usr/bin", "/var/lib"].into_iter().try_for_each(sync)).await?;
     files::write(&unfinished(paths), others.join("\n"), 0o600)?;
     not_in_place(paths, all).await?.first().map_or(Ok(()), |file| {
         Err(Problem::failed(format!("rpm succeeded, but {} {} is not installed", file.name, file.version)))

@@ -109,11 +109,7 @@ impl Rpm {
         }
         for (series, packages) in self.on_offer(&packages).await? {
             let wanted: Vec<_> = packages.iter().map(|it| format!("{}-{}", it.name, it.version)).collect();
-            let (scratch, fetched) = (Scratch::open(&self.paths, self.flavour, series)?, dir.join("fetched"));
-            scratch.download(Verb::Reinstall, &wanted, &fetched).await?;
-            scratch.check_signatures(&files::list(&fetched)?).await?;
-            files::list(&fetched)?.iter().try_for_each(|file| files::rename(file, &dir.join(files::name_of(file))))?;
-            files::remove(&fetched)?;
+            Scratch::open(&self.paths, self.flavour, series)?.download(Verb::Reinstall, &wanted, dir).await?;
         }
         let (repos, excludes) = (sources::read_repos(&self.paths)?, Excludes::open(&self.paths, self.flavour)?);
         let mut locked =

@@ -1,7 +1,7 @@
 //! dnf4, dnf5 and yum, with repository files of their own: they look into another minor, and past every hold,
 //! without changing the machine. They only resolve and download.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use nodeagent_proto::{Code, Problem, Result};
 
@@ -68,17 +68,17 @@ fn offers(listing: &str, name: &str, architecture: &str) -> Vec<String> {
     versions.into_iter().rev().collect()
 }
 
-/// The names in a transaction's table.
-fn changes(table: &str) -> Vec<String> {
-    let row = pattern(r"(?m)^ (\S+)\s+(?:noarch|x86_64|aarch64|ppc64le|s390x|i686)\s");
-    row.captures_iter(table).map(|found| found[1].into()).collect()
+/// The packages in a transaction's table, each with its repository, whose name dnf5 may cut short.
+fn changes(table: &str) -> Vec<(&str, &str)> {
+    let row = pattern(r"(?m)^ (\S+)\s+(?:noarch|x86_64|aarch64|ppc64le|s390x|i686)\s+\S+\s+(\S+)");
+    row.captures_iter(table).map(|found| found.extract().1.into()).collect()
 }
 
 pub struct Scratch {
     flavour: Flavour,
     settings: Vec<String>,
-    /// The keys of the Kubernetes repositories, unless these are set to go unchecked.
-    keys: Option<Vec<String>>,
+    /// Each repository, and its keys unless it is set to go unchecked.
+    keys: Vec<(String, Option<Vec<String>>)>,
 }
 
 impl Scratch {
@@ -90,13 +90,13 @@ impl Scratch {
         let mut settings = vec![format!("reposdir={}", dir.display())];
         // Some other repository that is down must not stop an upgrade. dnf5 refuses a pattern that matches none.
         settings.extend((!all.is_empty()).then(|| "*.skip_if_unavailable=1".into()));
-        let mut keys = Some(Vec::new());
+        let mut keys = Vec::new();
         for source in if let Some(series) = series { sources::offering(all, series) } else { all } {
             files::write(&dir.join(files::name_of(&source.path)), &source.text, 0o600)?;
-            for section in sections(&String::from_utf8_lossy(&source.text)).into_iter().filter(Section::is_kubernetes) {
-                settings.push(format!("{}.metadata_expire=0", section.name));
-                keys = keys.filter(|_| section.flag("gpgcheck") != Some(false));
-                keys.iter_mut().for_each(|keys| keys.extend(section.list("gpgkey").into_iter().map(str::to_owned)));
+            for section in sections(&String::from_utf8_lossy(&source.text)).into_iter().filter(Section::is_enabled) {
+                settings.extend(section.is_kubernetes().then(|| format!("{}.metadata_expire=0", section.name)));
+                let own = section.list("gpgkey").into_iter().map(str::to_owned).collect();
+                keys.push((section.name.to_owned(), (section.flag("gpgcheck") != Some(false)).then_some(own)));
             }
         }
         // yum files a repository's lists under its name alone, whatever its address.
@@ -142,12 +142,13 @@ impl Scratch {
         let output = self.transaction(verb, wanted, "--assumeno").output().await?;
         let said = output.stdout + &output.stderr;
         if said.contains("Transaction Summary") && !said.contains("\nRemoving") {
-            return Ok(changes(&said));
+            return Ok(changes(&said).into_iter().map(|(name, _)| name.into()).collect());
         }
         let detail = format!("{} cannot be installed: {}", wanted.join(", "), last_words(&said));
         Err(Problem::blocked(detail, "correct what it names, then run the same command again"))
     }
 
+    /// With its signature checked. What is in `into` already stays.
     pub async fn download(&self, verb: Verb, wanted: &[String], into: &Path) -> Result<()> {
         let option = match self.flavour {
             Flavour::Dnf4 => "--destdir",
@@ -155,26 +156,40 @@ impl Scratch {
             Flavour::Yum => "--downloaddir",
         };
         files::make_dir(into, 0o700)?;
+        let earlier = files::list(into)?;
         let command = self.transaction(verb, wanted, "--assumeyes").arg("--downloadonly");
-        command.arg(format!("{option}={}", into.display())).limit(1500).run().await.map(drop)
-    }
-
-    /// Only dnf4 checks what it merely downloads, so it is done here for all.
-    pub async fn check_signatures(&self, packages: &[PathBuf]) -> Result<()> {
-        let Some(keys) = &self.keys else { return Ok(()) };
-        for file in packages {
-            if !database::is_signed(file).await? {
-                // As `dnf -y` would, on the first use of a repository.
-                for key in keys {
-                    Command::new("rpm", ["--import", key.trim_start_matches("file://")]).output().await?;
-                }
-                if !database::is_signed(file).await? {
-                    let detail = format!("{} is not signed by a key that rpm trusts", files::name_of(file));
-                    return Err(Problem::blocked(detail, "import the repository's key with `rpm --import`"));
-                }
+        let table = command.arg(format!("{option}={}", into.display())).limit(1500).run().await?;
+        let origins = changes(&table);
+        for file in database::files_in(into).await? {
+            let origin = origins.iter().find(|(name, _)| *name == file.name).map(|(_, repository)| *repository);
+            if !earlier.contains(&file.path) {
+                self.check_signature(&file.path, origin).await?;
             }
         }
         Ok(())
+    }
+
+    /// Only dnf4 checks what it merely downloads, so it is done here for all.
+    async fn check_signature(&self, file: &Path, origin: Option<&str>) -> Result<()> {
+        let named: Vec<_> =
+            self.keys.iter().filter(|(name, _)| origin.is_some_and(|origin| name.starts_with(origin))).collect();
+        let exact = named.iter().find(|(name, _)| Some(&**name) == origin);
+        let keys = match exact.or(named.first().filter(|_| named.len() == 1)) {
+            Some((_, None)) => return Ok(()),
+            Some((_, Some(keys))) => &keys[..],
+            None => &[],
+        };
+        if database::is_signed(file).await? {
+            return Ok(());
+        }
+        // As `dnf -y` would, on the first use of a repository.
+        for key in keys {
+            Command::new("rpm", ["--import", key.trim_start_matches("file://")]).output().await?;
+        }
+        database::is_signed(file).await?.then_some(()).ok_or_else(|| {
+            let detail = format!("{} is not signed by a key that rpm trusts", files::name_of(file));
+            Problem::blocked(detail, "import the repository's key with `rpm --import`")
+        })
     }
 }
 
@@ -197,7 +212,7 @@ mod tests {
     fn a_table_names_what_is_installed_and_not_what_it_replaces() {
         let table = " Package  Arch  Version\nUpgrading:\n kubelet  x86_64  1.32.3-1  k  15 M\n   replacing kubelet x86_64 1.31.4-1 k\n\
                      Installing dependencies:\n a-name-too-long-for-its-column\n     noarch  1-1  base  9 k\n\nTransaction Summary\n";
-        assert_eq!(changes(table), ["kubelet", "a-name-too-long-for-its-column"]);
+        assert_eq!(changes(table), [("kubelet", "k"), ("a-name-too-long-for-its-column", "base")]);
     }
 
     #[test]
