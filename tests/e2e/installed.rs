@@ -55,9 +55,14 @@ fn a_self_update_stops_at_a_broken_agent_which_reverts_even_after_a_power_cut() 
     assert_eq!((running_agent(&lab, "w1"), lab.on("w2", "pidof nodeagent").ok()), (old.clone(), others));
 
     lab.run(&format!("{{ cat {}; echo newer; }} >newer", lab.program(Kind::Deb))).ok();
+    // The guard waits, so that the cancel reaches the old agent, and the new one must act on it.
+    let slow = "/run/systemd/system/nodeagent-update.service.d/slow.conf";
+    lab.on("w1", &format!("printf '[Service]\\nExecStartPre=sleep 5' | install -Dm644 /dev/stdin {slow}")).ok();
     let mut updating = lab.spawn(&update("w1 --binary newer"));
-    updating.runs_until("the guard runs", |_| lab.on("w1", "systemctl is-active nodeagent-update").code == 0);
-    eventually("it is cancelled", || lab.run("nodeagent operations cancel w1 --yes").stdout.contains("is cancelled"));
+    updating
+        .runs_until("the guard is due", |_| lab.on("w1", "ls /etc/systemd/system/nodeagent-update.service").code == 0);
+    lab.run("nodeagent operations cancel w1 --yes").ok();
+    lab.on("w1", &format!("rm {slow}")).ok();
     assert_ne!(updating.wait().code, 0);
     assert_eq!(running_agent(&lab, "w1"), old);
     lab.run(&update("w1 --binary newer")).exits(0).says("w1 updated");

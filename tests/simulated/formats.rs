@@ -2,13 +2,14 @@
 
 use std::{fs, path::PathBuf};
 
-use nodeagent_daemon::{AuditLog, Config, Limits, RestorePoint};
+use nodeagent_daemon::{AuditLog, Config, Limits, Order, RestorePoint};
 use nodeagent_engine::Store;
 use nodeagent_fleet::{rollout, upgrade::Record};
 use nodeagent_host::{
     Paths,
     network::Manifest,
-    packages::{Apt, Packages},
+    packages::{Apt, Packages, Rpm},
+    windows::binaries::Binaries,
 };
 use nodeagent_pki::{Authority, Identity, Ledger, Revoked, Role};
 use nodeagent_proto::{AuditChain, Code, State};
@@ -89,6 +90,18 @@ async fn a_restore_point_and_a_network_backup_open() {
 
     let stored = serde_json::from_slice(&fs::read(fixture("network-backup/network.json")).unwrap()).unwrap();
     assert!(is_within(&stored, &json!(Manifest::read(&fixture("network-backup")).unwrap())));
+}
+
+#[tokio::test]
+async fn saved_rpms_windows_programs_and_an_updates_order_open() {
+    let nowhere = || Paths::at(fixture("nowhere"));
+    let rpms = Rpm::new(nowhere()).saved(&fixture("rpm-packages")).await.unwrap();
+    let programs = Binaries::new(nowhere()).saved(&fixture("windows-programs")).await.unwrap();
+    let versions: Vec<_> = rpms.iter().chain(&programs).map(|package| &*package.version).collect();
+    assert_eq!(versions, [["1.31.4-150500.1.1"; 3].as_slice(), &["1.32.3"; 2]].concat());
+
+    let stored = serde_json::from_slice(&fs::read(fixture("updating/var/lib/nodeagent/work/update.json")).unwrap());
+    assert!(is_within(&stored.unwrap(), &json!(Order::read(&Paths::at(fixture("updating"))).unwrap())));
 }
 
 #[test]

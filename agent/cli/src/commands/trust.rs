@@ -28,8 +28,8 @@ fn names<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
     if all.len() > 20 { format!("{shown} and {} more", all.len() - 20) } else { shown }
 }
 
-/// Every Linux node of the cluster, its enrolled Windows nodes, every machine that --agent names, and as unreachable, all else that was certified
-/// here. With --agent there need be no kubeconfig.
+/// Every Linux node of the cluster, its enrolled Windows nodes, every machine that --agent names, and as unreachable,
+/// all else that was certified here. With --agent there need be no kubeconfig.
 async fn whole_fleet(global: &Global, agents: &Agents) -> Result<Vec<Member>> {
     let mut members: BTreeMap<_, _> =
         agents.addresses.keys().map(|name| (name.clone(), agents.client(name, None))).collect();
