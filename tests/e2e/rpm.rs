@@ -57,8 +57,10 @@ fn rpms_are_held_without_versionlock_and_never_taken_on_trust() {
     lab.on("w1", "grep -x 'exclude=cri-tools kubernetes-cni' /etc/yum.repos.d/*; if grep kubelet /etc/dnf/plugins/versionlock.list; then exit 1; fi").ok();
     assert!(!holds().contains(r#""held":true"#), "{}", holds());
 
-    // With no gpgcheck, dnf4 checks as little of a download as dnf5 and yum ever do.
     lab.on("w1", "sed -i 's/^enabled.*/enabled = 0/' /etc/dnf/plugins/versionlock.conf; rpm -e --allmatches gpg-pubkey; sed -i.good /^gpg/d /etc/yum.repos.d/*").ok();
+    pin("1.31").exits(3).says("has gpgcheck on and no gpgkey");
+    // With no gpgcheck, dnf4 checks as little of a download as dnf5 and yum ever do.
+    lab.on("w1", "sed -i /^gpgcheck/d /etc/dnf/dnf.conf").ok();
     pin("1.31").exits(3).says("is not signed by a key that rpm trusts");
     lab.on("w1", "kubelet --version | grep 1.32.3; cd /etc/yum.repos.d; mv kubernetes.repo.good kubernetes.repo").ok();
     pin("1.31").ok();

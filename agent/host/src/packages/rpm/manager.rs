@@ -144,7 +144,12 @@ impl Scratch {
         if said.contains("Transaction Summary") && !said.contains("\nRemoving") {
             return Ok(changes(&said).into_iter().map(|(name, _)| name.into()).collect());
         }
-        let detail = format!("{} cannot be installed: {}", wanted.join(", "), last_words(&said));
+        // That complaint goes on with all of a repository's settings, its password too.
+        let said = match said.contains("You have enabled checking of packages") {
+            true => "a repository has gpgcheck on and no gpgkey, and rpm has no key".into(),
+            false => last_words(&said),
+        };
+        let detail = format!("{} cannot be installed: {said}", wanted.join(", "));
         Err(Problem::blocked(detail, "correct what it names, then run the same command again"))
     }
 
