@@ -163,6 +163,11 @@ pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send
     tokio::task::spawn_blocking(work).await.context("a file operation")?
 }
 
+/// Removes all else in the directory that holds `kept`.
+pub fn remove_siblings(kept: &Path) -> Result<()> {
+    list(kept.parent().unwrap_or(kept))?.iter().filter(|other| *other != kept).try_for_each(|other| remove(other))
+}
+
 /// Removes all but the last `keep` entries of `dir`, whose names sort by age.
 pub fn prune(dir: &Path, keep: usize) -> Result<()> {
     list(dir)?.iter().rev().skip(keep).try_for_each(|old| remove(old))

@@ -26,9 +26,13 @@ pub mod services;
 mod status;
 pub mod windows;
 
-use std::sync::Arc;
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex, PoisonError},
+};
 
 pub use paths::Paths;
+use regex::Regex;
 
 /// Where slow work says what it is doing or waiting for.
 pub type Say<'a> = &'a (dyn Fn(&str) + Send + Sync);
@@ -85,8 +89,11 @@ fn unsupported<T>(what: &str) -> nodeagent_proto::Result<T> {
     Err(nodeagent_proto::Problem::blocked(format!("this machine's agent cannot {what}"), "do that by hand"))
 }
 
-fn pattern(source: &str) -> regex::Regex {
-    regex::Regex::new(source).expect("patterns are constants")
+/// Compiled once: a status on an RPM node asks for the same few for every line and section that it reads.
+fn pattern(source: &str) -> Regex {
+    static COMPILED: Mutex<BTreeMap<String, Regex>> = Mutex::new(BTreeMap::new());
+    let compile = || Regex::new(source).expect("patterns are constants, or escaped");
+    COMPILED.lock().unwrap_or_else(PoisonError::into_inner).entry(source.into()).or_insert_with(compile).clone()
 }
 
 #[cfg(test)]

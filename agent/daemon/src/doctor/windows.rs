@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use nodeagent_host::windows::{Facts, layout};
-use nodeagent_proto::id;
+use nodeagent_proto::{Severity, id};
 
 use super::{Cure, Evidence, Found, error_if};
 
@@ -87,7 +87,7 @@ pub fn adapter(evidence: &Evidence) -> Vec<Found> {
     let (severity, place) = match evidence.adapter_with(claimed) {
         Some(name) if name == right => return Vec::new(),
         // Some clusters keep their own traffic on a second adapter.
-        Some(name) => (error_if(false), format!("is on the adapter {name:?}")),
+        Some(name) => (Severity::Warning, format!("is on the adapter {name:?}")),
         None => (error_if(given.is_some()), "is on no adapter".into()),
     };
     let seen = format!("the node's address {claimed} {place}, but the cluster is reached through {right:?}");

@@ -1,12 +1,11 @@
 //! Updating the agent itself.
 
 use nodeagent_engine::{Action, PlanBuilder};
-use nodeagent_host::files;
 use nodeagent_proto::{Plan, Result};
 
 use super::Planner;
 use crate::{
-    steps::update::{ReplaceAgent, RestoreAgent, TryAgent},
+    steps::update::{self, ReplaceAgent, RestoreAgent, TryAgent},
     update::uploaded,
 };
 
@@ -16,8 +15,7 @@ impl Planner<'_> {
         uploaded(&self.host.paths, sha256)?;
         let (service, mut plan) = (self.host.services.own()?, Plan::new("update the agent"));
         let (program, name) = (service.program().await?, self.agent_name.map(String::from));
-        let own = program.clone();
-        if files::blocking(move || files::sha256(&own)).await? == sha256 {
+        if update::sha256(&program).await? == sha256 {
             plan.notes.push("The agent is that program already".into());
             return Ok(plan);
         }

@@ -68,8 +68,7 @@ impl Action for SaveRestorePoint {
     async fn run(&self, machine: &Machine, _: &Notes) -> StepResult {
         let point = machine.point(Some(&self.name))?;
         save(&machine.host, &point, &self.version, true).await?;
-        let older = files::list(&machine.state.restore_points())?.into_iter().filter(|other| *other != point.0);
-        older.into_iter().try_for_each(|other| files::remove(&other))?;
+        files::remove_siblings(&point.0)?;
         DONE
     }
 }

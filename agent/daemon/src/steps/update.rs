@@ -21,7 +21,7 @@ async fn copy(from: &Path, to: &Path) -> Result<()> {
     files::blocking(move || files::replace_program(&from, &to)).await
 }
 
-async fn sha256(file: &Path) -> Result<String> {
+pub async fn sha256(file: &Path) -> Result<String> {
     let file = file.to_owned();
     files::blocking(move || files::sha256(&file)).await
 }

@@ -5,7 +5,6 @@ use nodeagent_proto::{Code, Package, Problem, Result, VersionRequest};
 use super::KUBERNETES;
 
 /// Which packages are not yet at `version`. kubectl is left off a node that does without it.
-#[cfg(unix)]
 pub fn outdated(installed: &[Package], version: &str) -> Vec<&'static str> {
     let find = |name: &str| installed.iter().find(|package| package.name == name);
     let is_outdated = |name: &&str| match find(name) {
@@ -18,8 +17,7 @@ pub fn outdated(installed: &[Package], version: &str) -> Vec<&'static str> {
 /// The installed version, if it is wholly what was asked for. That needs no repository.
 pub fn in_place(installed: &[Package], request: &VersionRequest) -> Option<String> {
     let current = &installed.first()?.version;
-    let is_whole = installed.iter().all(|package| package.intact && package.version == *current)
-        && KUBERNETES[..2].iter().all(|name| installed.iter().any(|package| package.name == *name));
+    let is_whole = outdated(installed, current).is_empty();
     (is_whole && request.names_a_patch() && request.matches(current)).then(|| current.clone())
 }
 

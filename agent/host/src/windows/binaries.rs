@@ -117,8 +117,7 @@ impl Packages for Binaries {
 
     async fn stage(&self, version: &str) -> Result<()> {
         let dir = self.staged(version);
-        let others = files::list(dir.parent().unwrap_or(&dir))?.into_iter().filter(|other| *other != dir);
-        others.into_iter().try_for_each(|other| files::remove(&other))?;
+        files::remove_siblings(&dir)?;
         files::make_dir(&dir, 0o700)?;
         for name in self.outdated(version).await?.into_iter().filter(|name| !exe(&dir, name).exists()) {
             Source::configured(&self.paths)?.fetch(version, name, &exe(&dir, name)).await?;

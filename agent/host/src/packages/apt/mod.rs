@@ -49,8 +49,7 @@ pub struct Apt {
 
 /// Leaves in `dir` exactly what installing these takes. A file that an earlier call fetched is not fetched again.
 async fn stage_into(dir: &Path, scratch: &Scratch, names: &[&str], version: &str) -> Result<()> {
-    let others = files::list(dir.parent().unwrap_or(dir))?.into_iter().filter(|other| other != dir);
-    others.into_iter().try_for_each(|other| files::remove(&other))?;
+    files::remove_siblings(dir)?;
     // Written last, so without it the rest is of unknown worth.
     files::remove(&if dir.join(HOLDS).exists() { dir.join(HOLDS) } else { dir.to_owned() })?;
     scratch.download(names, version, dir).await?;

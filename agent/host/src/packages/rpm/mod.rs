@@ -76,8 +76,7 @@ impl Rpm {
 
     /// Leaves in `dir` exactly what installing these takes. A file that an earlier call fetched is not fetched again.
     async fn stage_into(&self, dir: &Path, scratch: &Scratch, names: &[&str], version: &str) -> Result<()> {
-        let others = files::list(dir.parent().unwrap_or(dir))?.into_iter().filter(|other| other != dir);
-        others.into_iter().try_for_each(|other| files::remove(&other))?;
+        files::remove_siblings(dir)?;
         let (needed, staged) = (self.simulate(scratch, names, version).await?, database::files_in(dir).await);
         let mut has: Vec<_> = staged.unwrap_or_default().into_iter().map(|file| file.name).collect();
         has.retain(|name| needed.contains(name));
