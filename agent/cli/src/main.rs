@@ -2,6 +2,7 @@
 
 mod args;
 mod commands;
+mod document;
 mod failure;
 mod render;
 mod targets;
@@ -13,6 +14,7 @@ use clap::Parser;
 
 /// Windows gives the main thread 1 MiB, which the commands' futures outgrow.
 const STACK_BYTES: usize = 8 << 20;
+const OPEN_FILES: u64 = 16_384;
 
 fn main() -> ExitCode {
     if cfg!(unix) {
@@ -29,6 +31,8 @@ fn run() -> ExitCode {
         Err(problem) => return ui::Ui::new(args::format_of(&words)).finish(Err(failure::Failure::refused(problem))),
     };
     let ui = ui::Ui::new(cli.global.output);
+    // Each node in flight takes a few connections, and a shell's limit is often 1,024.
+    let _ = rlimit::increase_nofile_limit(OPEN_FILES);
     // Two threads are plenty, and a daemon on a large machine should not have one for each core.
     let outcome = match tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build() {
         Ok(runtime) => {

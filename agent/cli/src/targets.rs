@@ -1,11 +1,13 @@
 //! From names, selectors and addresses to agents.
 
-use std::path::{Path, PathBuf};
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
-use futures::{StreamExt, TryStreamExt};
 use nodeagent_client::Client;
 use nodeagent_fleet::{
-    Agents, Cluster,
+    Agents, Cluster, ask_each,
     nodes::{self, Node, Summary},
 };
 use nodeagent_pki::Identity;
@@ -13,18 +15,31 @@ use nodeagent_proto::{Code, LOCAL_SOCKET, Problem, Result, Unit};
 
 use crate::{
     args::{Global, Nodes, Targets, UnitName},
-    commands::look::{AT_ONCE, status_of},
+    commands::look::status_of,
     render, ui,
 };
 
 #[derive(Clone)]
 pub struct Target {
     pub name: String,
-    pub is_local: bool,
-    /// A node that has no address is one row's problem, not the whole command's.
-    pub client: Result<Client>,
+    /// The fleet, and the address that the Node gives. `None` is this machine.
+    remote: Option<(Arc<Agents>, Option<String>)>,
     /// How a later command names it.
     pub spelling: String,
+}
+
+impl Target {
+    pub fn is_local(&self) -> bool {
+        self.remote.is_none()
+    }
+
+    /// Made anew for each use, so that a large fleet's connections close as its answers come in.
+    pub fn client(&self) -> Result<Client> {
+        match &self.remote {
+            Some((fleet, address)) => fleet.client(&self.name, address.as_deref()),
+            None => Client::local(Path::new(LOCAL_SOCKET)),
+        }
+    }
 }
 
 pub fn home() -> PathBuf {
@@ -114,15 +129,9 @@ impl Targets {
             return Err(Problem::invalid("--local and --agent name different machines", "give one of them"));
         }
         if self.local || self.is_empty(global) {
-            let name = nodeagent_daemon::hostname();
-            return Ok(vec![Target {
-                name,
-                is_local: true,
-                client: Client::local(Path::new(LOCAL_SOCKET)),
-                spelling: "--local".into(),
-            }]);
+            return Ok(vec![Target { name: nodeagent_daemon::hostname(), remote: None, spelling: "--local".into() }]);
         }
-        let fleet = global.fleet()?;
+        let fleet = Arc::new(global.fleet()?);
         let names =
             if self.nodes.is_empty() { fleet.addresses.keys().cloned().collect() } else { self.nodes.unique_names() };
         let (direct, in_cluster): (Vec<_>, Vec<_>) =
@@ -133,8 +142,7 @@ impl Targets {
             found.extend(nodes.into_iter().map(|node| (node.name, node.address)));
         }
         let target = |(name, address): (String, Option<String>)| Target {
-            client: fleet.client(&name, address.as_deref()),
-            is_local: false,
+            remote: Some((fleet.clone(), address)),
             spelling: fleet.addresses.get(&name).map_or(name.clone(), |address| format!("--agent {name}={address}")),
             name,
         };
@@ -144,16 +152,15 @@ impl Targets {
     /// A unit that is named outright must be the one that each target has: `stop rke2-agent` never stops a server.
     pub async fn check_have(&self, name: UnitName, global: &Global) -> Result<Unit> {
         let Some(own) = name.own else { return Ok(name.unit) };
-        let check = async |target: Target| {
-            let status = status_of(&target).await.map_err(|problem| problem.during(&target.name))?;
+        let check = async |target: &Target| {
+            let status = status_of(target).await.map_err(|problem| problem.during(&target.name))?;
             let has = status.distribution.map_or("kubelet".into(), |found| found.unit);
             let lacks = || {
                 Problem::blocked(format!("{} runs {has}, and not {own}", target.name), "name that unit, or other nodes")
             };
             (has == own).then_some(()).ok_or_else(lacks)
         };
-        let checks = futures::stream::iter(self.to_read(global).await?).map(check).buffered(AT_ONCE);
-        checks.try_collect::<()>().await.map(|()| name.unit)
+        ask_each(&self.to_read(global).await?, check).await.into_iter().collect::<Result<()>>().map(|()| name.unit)
     }
 
     /// A changing command never guesses its target.

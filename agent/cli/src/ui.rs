@@ -3,23 +3,23 @@
 use std::{
     io::{IsTerminal, Write},
     process::ExitCode,
-    sync::{Mutex, PoisonError},
+    sync::{Mutex, MutexGuard, PoisonError},
 };
 
 use console::style;
 use nodeagent_proto::{Code, Plan, Problem, printable};
-use serde_json::{Map, Value, json};
+use serde_json::json;
 
 use crate::{
     args::{Consent, Format},
+    document::Document,
     failure::{Exit, Failure, Outcome},
     render::plan::{remark, remarks},
 };
 
 pub struct Ui {
     format: Format,
-    /// What `-o json` prints at the end.
-    document: Mutex<Map<String, Value>>,
+    document: Mutex<Document>,
 }
 
 /// A closed pipe must not stop an upgrade halfway, so write errors are ignored.
@@ -80,17 +80,20 @@ impl Ui {
         if self.is_json() { to_stderr(&printable(text)) } else { self.print(text) }
     }
 
+    fn document(&self) -> Option<MutexGuard<'_, Document>> {
+        self.is_json().then(|| self.document.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
     pub fn set(&self, key: &str, value: impl serde::Serialize) {
-        self.document.lock().unwrap_or_else(PoisonError::into_inner).insert(key.into(), json!(value));
+        if let Some(mut document) = self.document() {
+            document.set(key, value);
+        }
     }
 
     /// Sets a field of one node's entry in the document.
     pub fn set_for(&self, node: &str, key: &str, value: impl serde::Serialize) {
-        let mut document = self.document.lock().unwrap_or_else(PoisonError::into_inner);
-        let Some(nodes) = document.entry("nodes").or_insert(json!([])).as_array_mut() else { return };
-        match nodes.iter_mut().rfind(|entry| entry["node"] == node) {
-            Some(entry) => entry[key] = json!(value),
-            None => nodes.push(json!({"node": node, key: value})),
+        if let Some(mut document) = self.document() {
+            document.set_for(node, key, value);
         }
     }
 
@@ -148,12 +151,10 @@ impl Ui {
             error["node"] = json!(failure.node);
             self.set("error", error);
         }
-        if self.is_json() {
-            let _ = writeln!(
-                std::io::stdout(),
-                "{:#}",
-                Value::Object(self.document.into_inner().unwrap_or_else(PoisonError::into_inner))
-            );
+        if let Some(document) = self.document() {
+            let mut stdout = std::io::BufWriter::new(std::io::stdout());
+            let _ = serde_json::to_writer_pretty(&mut stdout, &*document);
+            let _ = writeln!(stdout);
         }
         outcome.map_or_else(|failure| ExitCode::from(failure.exit as u8), |()| ExitCode::SUCCESS)
     }

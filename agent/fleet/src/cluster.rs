@@ -1,8 +1,9 @@
 //! Calls to the apiserver: retried through an outage, and fenced when they change something.
 
 use std::{
-    path::{Path, PathBuf},
-    sync::Arc,
+    any::Any,
+    collections::HashMap,
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
@@ -10,19 +11,25 @@ use k8s_openapi::api::core::v1::{Namespace, Pod};
 use kube::{
     Api, Config, Resource,
     api::{GetParams, ListParams, ObjectList, PostParams},
-    config::{KubeConfigOptions, Kubeconfig},
     core::{Request, Status},
 };
 use nodeagent_proto::{Code, Context, Problem, Result, Version, causes};
 use serde::de::DeserializeOwned;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::{
+    sync::{OnceCell, Semaphore},
+    time::{Instant, sleep, timeout},
+};
 
-use crate::{NAMESPACE, lease::Fence};
+use crate::{NAMESPACE, lease::Fence, lock};
 
 const CALL_LIMIT: Duration = Duration::from_secs(20);
 const OUTAGE_LIMIT: Duration = Duration::from_secs(300);
 /// For an apiserver that refuses a call and does not say that it is ready.
 const STARTUP_LIMIT: Duration = Duration::from_secs(60);
+/// For an apiserver that asks us to slow down, even before any work has begun.
+const THROTTLE_LIMIT: Duration = Duration::from_secs(60);
+/// Each takes a connection, and one of the apiserver's few hundred seats.
+const CALLS_AT_ONCE: usize = 64;
 
 /// The apiserver's considered answer: a value, or a refusal that trying again would not change.
 pub(crate) type Answer<T> = Result<T, Box<Status>>;
@@ -41,7 +48,11 @@ pub struct Cluster {
     waiting: Arc<dyn Fn(&str) + Send + Sync>,
     /// A rollout's Lease, a node's, or both.
     fences: Vec<Fence>,
+    calls: Arc<Semaphore>,
+    remembered: Option<Arc<Mutex<HashMap<&'static str, Remembered>>>>,
 }
+
+type Remembered = Arc<OnceCell<Box<dyn Any + Send + Sync>>>;
 
 pub(crate) fn refusal(attempt: &str, status: &Status) -> Problem {
     let detail = format!("{attempt}: {}", status.message);
@@ -62,50 +73,21 @@ fn is_passing(status: &Status) -> bool {
     status.code == 429 || status.code >= 500
 }
 
-fn read_kubeconfig(given: Option<&Path>) -> Result<Kubeconfig> {
-    let listed = std::env::var_os("KUBECONFIG").filter(|list| !list.is_empty());
-    let paths: Vec<PathBuf> = match (given, listed) {
-        (Some(path), _) => vec![path.to_owned()],
-        (None, Some(list)) => std::env::split_paths(&list).collect(),
-        (None, None) => vec![std::env::home_dir().unwrap_or_default().join(".kube/config")],
-    };
-    // As in kubectl, a list may name files that do not exist.
-    let mut present = paths.iter().filter(|path| path.exists()).peekable();
-    if present.peek().is_none() {
-        return Err(Problem::failed(format!("there is no kubeconfig at {}", paths[0].display())));
-    }
-    present.try_fold(Kubeconfig::default(), |merged, path| {
-        // The parser's message quotes the file, which holds keys: only its first line is shown.
-        let unreadable = |error| {
-            Problem::failed(format!("{}: {}", path.display(), causes(&error).lines().next().unwrap_or_default()))
-        };
-        let bytes = std::fs::read(path).context(format!("reading {}", path.display()))?;
-        // The library would panic on it.
-        if matches!(bytes[..], [0xff, 0xfe, ..] | [0xfe, 0xff, ..]) && bytes.len() % 2 == 1 {
-            return Err(Problem::failed(format!("{} is UTF-16 that was cut short or added to", path.display())));
-        }
-        Kubeconfig::read_from(path).and_then(|next| merged.merge(next)).map_err(unreadable)
-    })
-}
-
 impl Cluster {
-    pub async fn connect(kubeconfig: Option<&Path>, context: Option<&str>) -> Result<Self> {
-        let options = KubeConfigOptions { context: context.map(str::to_owned), ..KubeConfigOptions::default() };
-        let config = match read_kubeconfig(kubeconfig) {
-            Ok(file) => Config::from_custom_kubeconfig(file, &options).await.context("using the kubeconfig"),
-            Err(missing) if kubeconfig.is_none() && context.is_none() => Config::incluster().map_err(|_| missing),
-            Err(missing) => Err(missing),
-        };
-        let remedy = "check --kubeconfig, KUBECONFIG and --context; a machine in no cluster is reached with --agent NAME=ADDRESS";
-        config.and_then(Self::new).map_err(|problem| Problem::invalid(problem, remedy))
-    }
-
     pub fn new(mut config: Config) -> Result<Self> {
         nodeagent_pki::install_crypto_provider();
         (config.default_retry, config.connect_timeout) = (false, Some(Duration::from_secs(5)));
         let server = config.cluster_url.to_string();
         let client = config.try_into().context("using the kubeconfig")?;
-        Ok(Self { client, server, patience: Duration::ZERO, waiting: Arc::new(|_| {}), fences: Vec::new() })
+        Ok(Self {
+            client,
+            server,
+            patience: Duration::ZERO,
+            waiting: Arc::new(|_| {}),
+            fences: Vec::new(),
+            calls: Arc::new(Semaphore::new(CALLS_AT_ONCE)),
+            remembered: None,
+        })
     }
 
     pub fn server(&self) -> &str {
@@ -115,6 +97,18 @@ impl Cluster {
     /// For work in progress, which waits out an outage. Before any work has begun, failing at once is kinder.
     pub(crate) fn patient(&self, waiting: impl Fn(&str) + Send + Sync + 'static) -> Self {
         Self { patience: OUTAGE_LIMIT, waiting: Arc::new(waiting), ..self.clone() }
+    }
+
+    /// For one preview of many nodes, in which what they all ask [`Self::once`] is looked up for the first only.
+    pub(crate) fn remembering(&self) -> Self {
+        Self { remembered: Some(Arc::default()), ..self.clone() }
+    }
+
+    pub(crate) async fn once<T: Any + Clone + Send + Sync>(&self, what: &'static str, look: impl Future<Output = T>) -> T {
+        let Some(remembered) = &self.remembered else { return look.await };
+        let cell = lock(remembered).entry(what).or_default().clone();
+        let found = cell.get_or_init(|| async { Box::new(look.await) as Box<dyn Any + Send + Sync> }).await;
+        found.downcast_ref::<T>().expect("each name is used with one type").clone()
     }
 
     pub(crate) fn fenced(&self, fence: Fence) -> Self {
@@ -149,10 +143,18 @@ impl Cluster {
     ) -> Result<Answer<T>> {
         let (started, mut first_denied, mut was_ready) = (Instant::now(), None, false);
         loop {
+            let (seat, mut patience, mut pause) = (self.calls.acquire().await, self.patience, Duration::from_millis(500));
             if changes {
                 self.confirm_lease().await?;
             }
-            let why = match timeout(CALL_LIMIT, call()).await {
+            let answer = timeout(CALL_LIMIT, call()).await;
+            drop(seat);
+            if matches!(&answer, Ok(Err(kube::Error::Api(status))) if status.code == 429) {
+                // Longer each time, and unevenly, so that calls refused together do not return together.
+                let longer = (started.elapsed() / 2).clamp(pause, pause * 8);
+                (patience, pause) = (patience.max(THROTTLE_LIMIT), longer.mul_f64(rand::random_range(1.0..2.0)));
+            }
+            let why = match answer {
                 Ok(Ok(value)) => return Ok(Ok(value)),
                 // An apiserver that has just started denies everyone until it has read its roles.
                 Ok(Err(kube::Error::Api(status)))
@@ -176,11 +178,11 @@ impl Cluster {
                 Err(_) => "it does not answer".to_owned(),
             };
             let problem = self.unreachable(&why);
-            if started.elapsed() >= self.patience {
+            if started.elapsed() >= patience {
                 return Err(problem);
             }
             (self.waiting)(&format!("waiting: {problem}"));
-            sleep(Duration::from_millis(500)).await;
+            sleep(pause).await;
         }
     }
 
@@ -218,7 +220,20 @@ impl Cluster {
     }
 
     pub(crate) async fn list<K: Object>(&self, api: &Api<K>, filter: ListParams) -> Result<Vec<K>> {
-        self.pages(&format!("listing {}", K::plural(&())), filter, |page| async move { api.list(&page).await }).await
+        self.list_trimmed(api, filter, |_| {}).await
+    }
+
+    /// Each page loses its managed fields, and what `trim` takes out, before the next is read.
+    pub(crate) async fn list_trimmed<K: Object>(&self, api: &Api<K>, filter: ListParams, trim: fn(&mut K)) -> Result<Vec<K>> {
+        let list = |page: ListParams| async move {
+            let mut found = api.list(&page).await?;
+            for object in &mut found.items {
+                object.meta_mut().managed_fields = None;
+                trim(object);
+            }
+            Ok(found)
+        };
+        self.pages(&format!("listing {}", K::plural(&())), filter, list).await
     }
 
     pub(crate) async fn pages<T: Clone, F: Future<Output = kube::Result<ObjectList<T>>>>(
@@ -227,9 +242,16 @@ impl Cluster {
         filter: ListParams,
         list: impl Fn(ListParams) -> F,
     ) -> Result<Vec<T>> {
-        let (mut items, mut page) = (Vec::new(), filter.limit(500));
+        let (mut items, mut page, mut fresh_starts) = (Vec::new(), filter.limit(500), 0..3);
         loop {
-            let found = self.read(attempt, || list(page.clone())).await?;
+            let found = match self.call(false, || list(page.clone())).await? {
+                // etcd has compacted the moment that the earlier pages are of.
+                Err(status) if status.code == 410 && fresh_starts.next().is_some() => {
+                    (items, page.continue_token) = (Vec::new(), None);
+                    continue;
+                }
+                answer => answer.map_err(|status| refusal(attempt, &status))?,
+            };
             items.extend(found.items);
             page.continue_token = found.metadata.continue_.filter(|token| !token.is_empty());
             if page.continue_token.is_none() {
@@ -258,7 +280,8 @@ impl Cluster {
     pub(crate) async fn oldest_apiserver(&self) -> Result<Version> {
         let (api, filter) =
             (self.within::<Pod>("kube-system"), ListParams::default().labels("component=kube-apiserver"));
-        let (answering, pods) = tokio::try_join!(self.version(), self.list(&api, filter))?;
+        let look = async { tokio::try_join!(self.version(), self.list(&api, filter)) };
+        let (answering, pods) = self.once("apiservers", look).await?;
         let image = |pod: Pod| Version::of_image(pod.spec?.containers.first()?.image.as_ref()?);
         Ok(pods.into_iter().filter_map(image).fold(answering, Version::min))
     }

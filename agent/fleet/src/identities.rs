@@ -4,9 +4,7 @@ use nodeagent_client::Client;
 use nodeagent_pki::{Authority, CertificateFacts, Identity, read_certificates};
 use nodeagent_proto::{Code, Grant, Problem, Result};
 
-use crate::for_each;
-
-const AT_ONCE: usize = 64;
+use crate::ask_each;
 
 /// A node's name, and the way to its agent.
 pub type Member = (String, Result<Client>);
@@ -17,7 +15,7 @@ pub async fn on_each(members: &[Member], work: impl AsyncFn(&str, &Client) -> Re
         let outcome = async { work(name, &client.clone()?).await };
         outcome.await.err().map(|problem| (name.clone(), problem))
     };
-    for_each(members, AT_ONCE, attempt).await.into_iter().flatten().collect()
+    ask_each(members, attempt).await.into_iter().flatten().collect()
 }
 
 /// What the agent serves. It is checked here, so that no node can talk its way into another's addresses.

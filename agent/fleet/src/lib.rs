@@ -11,7 +11,9 @@ pub mod doctor;
 pub mod drain;
 pub mod edit;
 mod events;
+mod fan_out;
 pub mod identities;
+mod kubeconfig;
 mod lease;
 pub mod machines;
 mod marks;
@@ -30,7 +32,8 @@ use std::sync::Arc;
 pub use agents::Agents;
 pub use cluster::Cluster;
 pub use cordon::{cordon, uncordon};
-use futures::StreamExt;
+pub use fan_out::ask_each;
+use fan_out::for_each;
 use nodeagent_proto::Change;
 
 /// Holds node records, rollouts, Leases and probe pods.
@@ -39,12 +42,8 @@ pub const NAMESPACE: &str = "nodeagent-system";
 /// Is told of each change as it happens, for a live display.
 pub type Observer = Arc<dyn Fn(&Change) + Send + Sync>;
 
-/// Does `work` for every item, many at a time, and gives the results in order.
-async fn for_each<'a, I, T>(items: &'a [I], at_once: usize, work: impl AsyncFn(&'a I) -> T) -> Vec<T> {
-    let numbered = futures::stream::iter(items.iter().enumerate()).map(async |(at, item)| (at, work(item).await));
-    let mut results: Vec<_> = numbered.buffer_unordered(at_once).collect().await;
-    results.sort_by_key(|(at, _)| *at);
-    results.into_iter().map(|(_, result)| result).collect()
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }
 
 /// Lower-case letters and digits, which suit Kubernetes names and bootstrap tokens alike.

@@ -23,9 +23,11 @@ pub async fn get(cluster: &Cluster, name: &str) -> Result<Node> {
 }
 
 /// A selector that matches nothing is an error: it is far more often a typo than an intention.
+/// The Nodes lack their managed fields and lists of images, which are most of their size.
 pub async fn list(cluster: &Cluster, selector: Option<&str>) -> Result<Vec<Node>> {
     let filter = ListParams { label_selector: selector.map(str::to_owned), ..ListParams::default() };
-    let nodes = cluster.list(&cluster.all(), filter).await?;
+    let without_images = |node: &mut Node| node.status.iter_mut().for_each(|status| status.images = None);
+    let nodes = cluster.list_trimmed(&cluster.all(), filter, without_images).await?;
     match selector {
         Some(selector) if nodes.is_empty() => {
             Err(Problem::new(Code::NotFound, format!("no node matches {selector:?}"))

@@ -5,10 +5,26 @@ use std::{collections::BTreeMap, time::Duration};
 use futures::{StreamExt, stream::BoxStream};
 use kube::{
     Api, ResourceExt,
-    runtime::watcher::{self, Event},
+    runtime::{
+        WatchStreamExt,
+        watcher::{self, Event},
+    },
 };
 
 use crate::cluster::Object;
+
+/// Lists in pages, then watches. After a failure it carries on, and after an expired watch it lists again.
+pub(crate) fn events<K: Object>(api: Api<K>, config: watcher::Config) -> BoxStream<'static, watcher::Result<Event<K>>> {
+    // A short watch bounds how long a dead connection can pass for a quiet one.
+    let events = watcher::watcher(api, config.timeout(15)).modify(|object| object.meta_mut().managed_fields = None);
+    let paced = events.then(async |event| {
+        if event.is_err() {
+            tokio::time::sleep(Duration::from_millis(500)).await;
+        }
+        event
+    });
+    paced.boxed()
+}
 
 pub(crate) struct Watch<K> {
     events: BoxStream<'static, watcher::Result<Event<K>>>,
@@ -21,15 +37,8 @@ pub(crate) struct Watch<K> {
 
 impl<K: Object> Watch<K> {
     pub fn new(api: Api<K>, config: watcher::Config) -> Self {
-        // A short watch bounds how long a dead connection can pass for a quiet one.
-        let events = watcher::watcher(api, config.timeout(15)).then(async |event| {
-            if event.is_err() {
-                tokio::time::sleep(Duration::from_millis(500)).await;
-            }
-            event
-        });
         Self {
-            events: events.boxed(),
+            events: events(api, config),
             objects: BTreeMap::new(),
             relisted: BTreeMap::new(),
             has_listed: false,

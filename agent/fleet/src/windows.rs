@@ -9,7 +9,7 @@ use nodeagent_proto::{DoctorRequest, Finding, Problem, Result, Severity, id};
 use serde_json::Value;
 
 use crate::{
-    Agents, Cluster, for_each,
+    Agents, Cluster, ask_each,
     nodes::{self, Summary},
     placement::{self, selection::is_selected, tolerations::is_passing},
 };
@@ -70,7 +70,7 @@ async fn linux_nodes(cluster: &Cluster, agents: &Agents) -> Result<Vec<Finding>>
         let diagnosis = agents.client(&node.name, node.address.as_deref())?.doctor(&DoctorRequest::default()).await?;
         Ok::<_, Problem>(diagnosis.findings.iter().any(|finding| finding.id == id::BRIDGE_NETFILTER_OFF))
     };
-    let answers = for_each(&all, 64, is_off).await;
+    let answers = ask_each(&all, is_off).await;
     let named = |wanted: Option<bool>| {
         let those = all.iter().zip(&answers).filter(|(_, answer)| answer.as_ref().ok().copied() == wanted);
         Some(those.take(20).map(|(node, _)| &*node.name).collect::<Vec<_>>().join(", "))

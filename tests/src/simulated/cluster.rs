@@ -91,6 +91,10 @@ impl Objects {
 impl SimulatedCluster {
     pub fn new() -> Arc<Self> {
         let [ca, _] = certificate("kubernetes");
+        Self::with_ca(ca)
+    }
+
+    pub fn with_ca(ca: String) -> Arc<Self> {
         let published =
             json!({"server": "https://192.0.2.10:6443", "certificate-authority-data": BASE64_STANDARD.encode(&ca)});
         let kubeconfig = json!({"clusters": [{"name": "", "cluster": published}]}).to_string();
@@ -163,6 +167,17 @@ impl SimulatedCluster {
     pub fn history(&self, resource: &str) -> Vec<Value> {
         let of_resource = |(kind, event): &(String, Value)| (kind == resource).then(|| event["object"].clone());
         self.look(|objects| objects.history.iter().filter_map(of_resource).collect())
+    }
+
+    /// Waits for the write that has this number, counting from 0, and gives its resource and its object.
+    pub async fn write_number(&self, number: usize) -> (String, Value) {
+        let mut changes = self.changed.subscribe();
+        loop {
+            if let Some((resource, mut event)) = self.look(|objects| objects.history.get(number).cloned()) {
+                return (resource, event["object"].take());
+            }
+            changes.changed().await.expect("this cluster is its sender");
+        }
     }
 
     pub(super) fn mark_not_ready(&self, node: &str) {

@@ -10,7 +10,7 @@ mod packages;
 mod parts;
 mod windows;
 
-use std::sync::Arc;
+use std::{net::SocketAddr, sync::Arc};
 
 pub use cluster::SimulatedCluster;
 pub use machine::SimulatedMachine;
@@ -32,9 +32,14 @@ impl RunningAgent {
     }
 
     pub async fn start_as(machine: &Arc<SimulatedMachine>, identity: &Identity, limits: Limits) -> Self {
+        Self::start_at(machine, identity, limits, ([127, 0, 0, 1], 0).into()).await
+    }
+
+    pub async fn start_at(machine: &Arc<SimulatedMachine>, identity: &Identity, limits: Limits, at: SocketAddr) -> Self {
+        assert!(at.ip().is_loopback());
         identity.save(&machine.paths.agent_identity()).expect("saving a node's identity");
         let agent = Agent::start(machine.host(), limits);
-        let listener = TcpListener::bind("127.0.0.1:0").await.expect("listening on loopback");
+        let listener = TcpListener::bind(at).await.expect("listening on loopback");
         let address = listener.local_addr().expect("a bound port").to_string().parse().expect("an address");
         tokio::spawn(listen_with_tls(agent.clone(), listener));
         Self { agent, address }

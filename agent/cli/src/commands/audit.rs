@@ -29,7 +29,7 @@ fn verdict(node: &str, ChainState { chain, records, head, damage }: &ChainState)
 
 pub async fn run(targets: &Targets, limit: u32, global: &Global, ui: &Ui) -> Outcome {
     let is_broken = Cell::new(false);
-    let ask = async |target: &Target| target.client.clone()?.audit(limit).await;
+    let ask = async |target: &Target| target.client()?.audit(limit).await;
     let show = |answers: &[(&str, Audit)]| {
         is_broken.set(answers.iter().flat_map(|(_, audit)| &audit.chains).any(|chain| chain.damage.is_some()));
         let of_node = |(node, audit): &(&str, Audit)| {

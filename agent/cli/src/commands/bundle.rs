@@ -26,9 +26,9 @@ fn document(mut value: Value) -> String {
 }
 
 async fn gather(target: &Target) -> Result<BTreeMap<String, String>> {
-    let client = target.client.clone()?;
+    let client = target.client()?;
     let mut files = match client.bundle().await {
-        Err(problem) if problem.code == Code::Unreachable && target.is_local => {
+        Err(problem) if problem.code == Code::Unreachable && target.is_local() => {
             nodeagent_daemon::bundle(&Host::this_machine()).await
         }
         files => files?,

@@ -3,6 +3,7 @@
 use std::io::Read;
 
 use nodeagent_client::{Client, outcome};
+use nodeagent_fleet::ask_each;
 use nodeagent_proto::{
     Code, Context, Effect, Intent, JoinLine, Operation, OperationRequest, Plan, Problem, Progress, Result, without_bom,
 };
@@ -76,13 +77,10 @@ pub async fn run_on(
     consent: Consent,
     ui: &Ui,
 ) -> Outcome<Vec<Operation>> {
-    let look = async |target: &Target| {
-        let client = target.client.clone()?;
-        preview(&client, &request).await.map(|work| (client, work))
-    };
+    let look = async |target: &Target| preview(&target.client()?, &request).await;
     let (mut due, mut blocked, mut effect) = (Vec::new(), None, Effect::None);
-    for (target, found) in targets.iter().zip(futures::future::join_all(targets.iter().map(look)).await) {
-        let (client, work) = found.map_err(|problem| Failure::refused(problem).on(&target.name))?;
+    for (target, found) in targets.iter().zip(ask_each(targets, look).await) {
+        let work = found.map_err(|problem| Failure::refused(problem).on(&target.name))?;
         let (plan, progress) = match &work {
             Work::New(plan) => (plan, &Progress::default()),
             Work::Running(operation) => (&operation.plan, &operation.progress),
@@ -97,7 +95,7 @@ pub async fn run_on(
         }
         effect = effect.max(plan.effect());
         if !plan.steps.is_empty() {
-            due.push((target, client, work));
+            due.push((target, work));
         }
     }
     blocked.map_or(Ok(()), Err)?;
@@ -105,8 +103,9 @@ pub async fn run_on(
     if !ui.agree(Consent { yes: consent.yes || effect == Effect::None, ..consent })? {
         return Ok(done);
     }
-    for (target, client, work) in due {
+    for (target, work) in due {
         let run = async {
+            let client = target.client().map_err(Failure::refused)?;
             let operation = match work {
                 Work::New(plan) => start(&client, &request, &plan).await?,
                 Work::Running(stalled) if stalled.progress.parked.is_some() => {

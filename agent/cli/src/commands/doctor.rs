@@ -2,14 +2,13 @@
 
 use std::{path::Path, time::Duration};
 
-use futures::StreamExt;
 use nodeagent_daemon::Host;
-use nodeagent_fleet::{Cluster, nodes::Node, windows};
+use nodeagent_fleet::{ask_each, Cluster, nodes::Node, windows};
 use nodeagent_proto::{
     Code, Diagnosis, DoctorRequest, Finding, IntendedJoin, Intent, Problem, Result, Severity, Unavailable, id,
 };
 
-use super::{bundle, change, etcd::draft_for, look::AT_ONCE};
+use super::{bundle, change, etcd::draft_for};
 use crate::{
     args::{Doctor, Global},
     failure::{Exit, Failure, Outcome},
@@ -25,13 +24,13 @@ const CLUSTER_LIMIT: Duration = Duration::from_secs(3);
 
 async fn ask_agent(target: &Target, request: &DoctorRequest) -> Result<Diagnosis> {
     let mut request = request.clone();
-    if target.is_local {
+    if target.is_local() {
         let variables =
             std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
         request.shell = variables.filter(|(name, _)| name.to_lowercase().ends_with("_proxy")).collect();
     }
-    match async { target.client.clone()?.doctor(&request).await }.await {
-        Err(problem) if problem.code == Code::Unreachable && target.is_local => {
+    match async { target.client()?.doctor(&request).await }.await {
+        Err(problem) if problem.code == Code::Unreachable && target.is_local() => {
             Ok(nodeagent_daemon::diagnose(&Host::this_machine(), &request, None).await)
         }
         Err(problem) if matches!(problem.code, Code::Unreachable | Code::Certificate) => {
@@ -68,7 +67,7 @@ async fn examine_all(
     let one = async |target: &Target| {
         examine(target, request, cluster).await.map_err(|problem| Failure::failed(problem).on(&target.name))
     };
-    futures::stream::iter(targets).map(one).buffered(AT_ONCE).collect::<Vec<_>>().await.into_iter().collect()
+    ask_each(targets, one).await.into_iter().collect()
 }
 
 /// For a Windows machine that has yet to join.
@@ -79,7 +78,7 @@ async fn examine_cluster_for_windows(
     global: &Global,
 ) {
     for (target, diagnosis) in targets.iter().zip(diagnoses).filter(|(_, diagnosis)| diagnosis.node_name.is_none()) {
-        let Ok(agent) = &target.client else { continue };
+        let Ok(agent) = target.client() else { continue };
         if !agent.status().await.is_ok_and(|status| status.system.is_windows()) {
             continue;
         }

@@ -34,7 +34,7 @@ pub fn draft_for(out: &Path) -> Result<NamedTempFile> {
 async fn download(target: &Target, taken: &Snapshot, mut draft: NamedTempFile, out: &Path) -> Result<Snapshot> {
     let attempt = format!("writing {}", out.display());
     let mut chunks =
-        std::pin::pin!(target.client.clone()?.download_snapshot(&file_name(Path::new(&taken.path))).await?);
+        std::pin::pin!(target.client()?.download_snapshot(&file_name(Path::new(&taken.path))).await?);
     while let Some(chunk) = chunks.try_next().await? {
         draft.write_all(&chunk).context(&attempt)?;
     }
@@ -78,7 +78,7 @@ pub async fn verify(file: &Path, targets: &Targets, global: &Global, ui: &Ui) ->
         ui.set("snapshot", snapshot);
         return Ok(());
     }
-    let ask = async |target: &Target| target.client.clone()?.verify_snapshot(&file_name(file)).await;
+    let ask = async |target: &Target| target.client()?.verify_snapshot(&file_name(file)).await;
     ask_all((targets, global, ui), "snapshot", ask, |answers| {
         answers.iter().map(|(_, snapshot)| describe(snapshot) + "\n").collect()
     })

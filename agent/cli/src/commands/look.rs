@@ -4,6 +4,7 @@ use std::io::Write;
 
 use futures::{StreamExt, TryStreamExt};
 use nodeagent_daemon::Host;
+use nodeagent_fleet::ask_each;
 use nodeagent_proto::{Code, Problem, Result, Status, Unavailable, printable};
 
 use crate::{
@@ -14,8 +15,6 @@ use crate::{
     ui::Ui,
 };
 
-pub const AT_ONCE: usize = 64;
-
 /// Asks every target at once, lets `show` present the answers, and then reports the targets that gave none.
 pub async fn ask_all<T: serde::Serialize>(
     (targets, global, ui): (&Targets, &Global, &Ui),
@@ -24,7 +23,7 @@ pub async fn ask_all<T: serde::Serialize>(
     show: impl FnOnce(&[(&str, T)]) -> String,
 ) -> Outcome {
     let targets = targets.to_read(global).await.map_err(Failure::failed)?;
-    let replies: Vec<_> = futures::stream::iter(&targets).map(|target| ask(target)).buffered(AT_ONCE).collect().await;
+    let replies = ask_each(&targets, ask).await;
     let (mut answers, mut failures) = (Vec::new(), Vec::new());
     for (Target { name, .. }, reply) in targets.iter().zip(replies) {
         match reply {
@@ -43,8 +42,8 @@ pub async fn ask_all<T: serde::Serialize>(
 
 /// With no daemon on this machine, the command looks for itself.
 pub async fn status_of(target: &Target) -> Result<Status> {
-    match target.client.clone()?.status().await {
-        Err(problem) if target.is_local && problem.code == Code::Unreachable => {
+    match target.client()?.status().await {
+        Err(problem) if target.is_local() && problem.code == Code::Unreachable => {
             let mut status = Host::this_machine().status().await;
             let why = match nodeagent_daemon::is_admin() {
                 true => "it is not running, so this was read directly",
@@ -123,7 +122,7 @@ pub async fn packages(targets: &Targets, global: &Global, ui: &Ui) -> Outcome {
 pub async fn logs(name: UnitName, lines: u32, follow: bool, targets: &Targets, global: &Global, ui: &Ui) -> Outcome {
     let unit = targets.check_have(name, global).await.map_err(Failure::failed)?;
     let open = async |target: &Target| {
-        let agent = target.client.clone()?;
+        let agent = target.client()?;
         Ok::<_, Problem>(match name.own {
             Some(_) => agent.journal(lines, follow).await?.boxed(),
             None => agent.logs(unit, lines, follow).await?.boxed(),

@@ -2,8 +2,7 @@
 
 use std::{collections::BTreeMap, io::Write, time::Duration};
 
-use futures::StreamExt;
-use nodeagent_fleet::{
+use nodeagent_fleet::{ask_each, 
     Agents, Cluster,
     nodes::{Feed, Node, Summary, skew},
 };
@@ -19,7 +18,6 @@ use crate::{
 
 /// A list must not hang on a dead node.
 const PATIENCE: Duration = Duration::from_secs(2);
-const AT_ONCE: usize = 256;
 const ASK_EVERY: Duration = Duration::from_secs(5);
 
 #[derive(Serialize)]
@@ -56,8 +54,8 @@ fn health(answer: Result<Status>) -> Health {
 /// Empty without an identity, which listing nodes does not need.
 async fn ask_agents(agents: Option<&Agents>, nodes: Vec<Summary>) -> Healths {
     let Some(agents) = agents else { return Healths::new() };
-    let ask = async |node: Summary| (node.name.clone(), health(ask_agent(agents, &node, PATIENCE).await));
-    futures::stream::iter(nodes).map(ask).buffer_unordered(AT_ONCE).collect().await
+    let ask = async |node: &Summary| (node.name.clone(), health(ask_agent(agents, node, PATIENCE).await));
+    ask_each(&nodes, ask).await.into_iter().collect()
 }
 
 struct Layout {

@@ -36,7 +36,7 @@ impl Which {
         let (id, targets) = self.split()?;
         let found = if to_change { targets.to_change(global).await? } else { targets.to_read(global).await? };
         let target = only(found, "an operation is on one")?;
-        let client = target.client.clone()?;
+        let client = target.client()?;
         let operation = match id {
             Some(id) => client.operation(id).await?,
             None => client
@@ -50,7 +50,7 @@ impl Which {
 }
 
 async fn list(targets: &Targets, limit: usize, global: &Global, ui: &Ui) -> Outcome {
-    let ask = async |target: &Target| target.client.clone()?.operations(limit).await;
+    let ask = async |target: &Target| target.client()?.operations(limit).await;
     ask_all((targets, global, ui), "operations", ask, |answers| {
         let rows = answers.iter().flat_map(|(name, operations)| {
             operations.iter().map(|Operation { id, caller, created, plan, progress, .. }| {

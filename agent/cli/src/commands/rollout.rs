@@ -3,7 +3,7 @@
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use nodeagent_fleet::{
-    Agents,
+    Agents, ask_each,
     rollout::{self, Check, Drive, Gate, Local, Pace, Planned, Request, Rollout, Selection, Work},
 };
 use nodeagent_proto::{Code, Problem, Result};
@@ -67,18 +67,26 @@ pub fn conclude(ended: &Rollout, ui: &Ui) -> Outcome {
     outcome.map_err(|(state, problem)| Failure::ended(state, problem))
 }
 
-/// Each node's entry, as the command for that node alone would have it.
-async fn record_reports(drive: &Drive, agents: &Agents, ui: &Ui) {
+/// A node's name and address, and the id of the operation that was all of its job.
+type Errand = (String, Option<String>, String);
+
+/// Each node's entry, as the command for that node alone would have it. Taken as they come: thousands would be large.
+fn record_reports(drive: &Drive, errands: &mut Vec<Errand>, ui: &Ui) {
     for report in drive.take_reports() {
-        let node = &report.before;
-        let step = report.progress.step("pin").or(report.progress.step("restart"));
-        if let Some(id) = step.and_then(|step| step.output["operation"].as_str())
-            && let Ok(agent) = agents.client(&node.name, node.address.as_deref())
-        {
-            ui.set_for(&node.name, "operation", agent.operation(id).await.ok());
-        }
+        let (node, step) = (&report.before, report.progress.step("pin").or(report.progress.step("restart")));
+        let id = step.and_then(|step| step.output["operation"].as_str()).filter(|_| ui.is_json());
+        errands.extend(id.map(|id| (node.name.clone(), node.address.clone(), id.to_owned())));
         ui.set_for(&node.name, "report", &report);
     }
+}
+
+async fn record_operations(errands: &[Errand], agents: &Agents, ui: &Ui) {
+    let record = async |(node, address, id): &Errand| {
+        if let Ok(agent) = agents.client(node, address.as_deref()) {
+            ui.set_for(node, "operation", agent.operation(id).await.ok());
+        }
+    };
+    ask_each(errands, record).await;
 }
 
 pub async fn drive(planned: Planned, agents: &Agents, ui: &Ui) -> Outcome<Rollout> {
@@ -98,8 +106,10 @@ pub async fn drive(planned: Planned, agents: &Agents, ui: &Ui) -> Outcome<Rollou
                 .remedy("run the same command, or `nodeagent rollouts resume` or `abort` from any machine"),
         )
     };
+    let mut errands = Vec::new();
     let redraw = async {
         loop {
+            record_reports(&drive, &mut errands, ui);
             board.draw(&drive.view());
             tokio::time::sleep(Duration::from_millis(250)).await;
         }
@@ -112,9 +122,8 @@ pub async fn drive(planned: Planned, agents: &Agents, ui: &Ui) -> Outcome<Rollou
     drive.release().await;
     board.finish();
     ui.set("rollout", drive.view());
-    if ui.is_json() {
-        record_reports(&drive, agents, ui).await;
-    }
+    record_reports(&drive, &mut errands, ui);
+    record_operations(&errands, agents, ui).await;
     ended
 }
 

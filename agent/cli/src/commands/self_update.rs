@@ -2,16 +2,16 @@
 
 use std::{path::Path, time::Duration};
 
-use futures::{StreamExt, future::join_all};
+use futures::future::join_all;
 use nodeagent_client::Client;
 use nodeagent_daemon::{Guard, Host};
-use nodeagent_fleet::{
+use nodeagent_fleet::{ask_each, 
     adopt::Binaries,
     self_update::{Due, Updater, waves},
 };
 use nodeagent_proto::{Code, LOCAL_SOCKET, Problem, Result};
 
-use super::{change::verdict, look::AT_ONCE};
+use super::change::verdict;
 use crate::{
     args::{Global, SelfUpdate},
     failure::{Exit, Failure, Outcome, interrupt},
@@ -21,7 +21,7 @@ use crate::{
 };
 
 async fn plan<'a>(updater: &Updater<'a>, target: &Target) -> Result<(Client, Due<'a>)> {
-    let agent = target.client.clone()?;
+    let agent = target.client()?;
     updater.plan(&target.name, &agent).await.map(|due| (agent, due))
 }
 
@@ -80,13 +80,12 @@ pub async fn run(args: &SelfUpdate, global: &Global, ui: &Ui) -> Outcome {
     };
     let (targets, binaries, cluster) = prepare.await.map_err(Failure::refused)?;
     let updater = Updater { binaries: &binaries, cluster: cluster.as_ref(), allow_downgrade: args.allow_downgrade };
-    let plans: Vec<_> =
-        futures::stream::iter(&targets).map(|target| plan(&updater, target)).buffered(AT_ONCE).collect().await;
+    let plans = ask_each(&targets, async |target| plan(&updater, target).await.map(|(_, due)| due)).await;
     let (mut rows, mut due, mut passed_over, mut notes) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
     for (target, found) in targets.iter().zip(plans) {
         let action = match found {
-            Ok((_, found)) if found.plan.steps.is_empty() => format!("has this program already, {}", found.version),
-            Ok((_, found)) => {
+            Ok(found) if found.plan.steps.is_empty() => format!("has this program already, {}", found.version),
+            Ok(found) => {
                 ui.set_for(&target.name, "plan", &found.plan);
                 notes.extend(found.plan.notes.iter().map(|note| format!("  {}: {note}", target.name)));
                 due.push(target);

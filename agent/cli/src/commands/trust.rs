@@ -159,7 +159,7 @@ pub async fn renew(changing: &ChangingNodes, global: &Global, ui: &Ui) -> Outcom
         return Ok(());
     }
     let found = targets.to_change(global).await.map_err(Failure::refused)?;
-    let members: Vec<Member> = found.into_iter().map(|target| (target.name, target.client)).collect();
+    let members: Vec<Member> = found.into_iter().map(|target| (target.name.clone(), target.client())).collect();
     let step = format!("Certify a new key, made on each of {}", names(members.iter().map(|(name, _)| &**name)));
     ui.preview_steps("renew certificates", &[step]);
     if !ui.agree(changing.consent)? {

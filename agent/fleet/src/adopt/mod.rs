@@ -15,13 +15,12 @@ use nodeagent_proto::{Code, Problem, Result, Serial, VERSION, Version};
 pub use pod::Visits;
 
 use crate::{
-    Agents, for_each,
+    Agents, ask_each, for_each,
     nodes::{self, Node, Summary},
 };
 
 /// Each holds a stream through the apiserver.
 const PODS_AT_ONCE: usize = 10;
-const CHECKS_AT_ONCE: usize = 64;
 
 pub struct Adopter {
     pub agents: Agents,
@@ -129,7 +128,7 @@ impl Adopter {
     /// What each machine needs, or why it cannot be adopted. Changes nothing.
     pub async fn plan(&self, machines: &[Machine]) -> Result<Vec<Result<Way>>> {
         let shut_out = Ledger::of(&self.home).shut_out(&self.agents.identity.revoked)?;
-        Ok(for_each(machines, CHECKS_AT_ONCE, async |machine| self.choose(machine, &shut_out).await).await)
+        Ok(ask_each(machines, async |machine| self.choose(machine, &shut_out).await).await)
     }
 
     async fn adopt(&self, machine: &Machine, way: &Way, shared: &BTreeSet<String>) -> Result<String> {
@@ -176,7 +175,7 @@ impl Adopter {
 
 impl Visits {
     pub async fn check_all(&self, nodes: &[&Node]) -> Vec<Result<()>> {
-        for_each(nodes, CHECKS_AT_ONCE, async |node| self.check(node).await).await
+        ask_each(nodes, async |node| self.check(node).await).await
     }
 
     /// Has each node's own binary remove itself, which works even where the agent no longer answers.

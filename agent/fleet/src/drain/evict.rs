@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeMap,
-    sync::{Mutex, PoisonError},
+    sync::Mutex,
     time::Duration,
 };
 
@@ -23,7 +23,7 @@ use super::{
 use crate::{
     Cluster,
     cluster::{is_denial, refusal},
-    nodes,
+    lock, nodes,
     watch::Watch,
 };
 
@@ -41,7 +41,7 @@ struct Drain<'a> {
 impl Drain<'_> {
     /// Says whether this is news.
     fn hold(&self, pod: &Pod, why: String) -> bool {
-        self.held.lock().unwrap_or_else(PoisonError::into_inner).insert(full_name(pod), why).is_none()
+        lock(&self.held).insert(full_name(pod), why).is_none()
     }
 
     async fn evict(&self, pod: &Pod) -> Result<()> {
@@ -116,7 +116,7 @@ impl Drain<'_> {
         let is_up = nodes::Summary::of(&nodes::get(self.cluster, self.node).await?).ready;
         let mut remaining = nodes::pods(self.cluster, self.node).await?;
         remaining.retain(|pod| !is_given_up_on(pod, self.options));
-        let held = self.held.lock().unwrap_or_else(PoisonError::into_inner);
+        let held = lock(&self.held);
         let describe = |pod: &Pod| {
             let why = match pod.metadata.deletion_timestamp {
                 None => held.get(&full_name(pod)).cloned().unwrap_or("its eviction was not accepted yet".into()),

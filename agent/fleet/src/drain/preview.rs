@@ -1,5 +1,7 @@
 //! What a drain would do, and what would stop it.
 
+use std::collections::BTreeSet;
+
 use k8s_openapi::api::{
     apps::v1::{ReplicaSet, StatefulSet},
     core::v1::Pod,
@@ -39,7 +41,11 @@ pub async fn preview(cluster: &Cluster, node: &str, options: &Options, plan: &mu
     if options.disable_eviction {
         plan.warnings.push("Pods are deleted, so disruption budgets are ignored".into());
     } else {
-        let budgets = cluster.list::<PodDisruptionBudget>(&cluster.all(), ListParams::default()).await?;
+        let namespaces: BTreeSet<_> = live.iter().filter_map(|pod| pod.namespace()).collect();
+        let budgets_in = |namespace: String| async move {
+            cluster.list::<PodDisruptionBudget>(&cluster.within(&namespace), ListParams::default()).await
+        };
+        let budgets = futures::future::try_join_all(namespaces.into_iter().map(budgets_in)).await?.concat();
         live.iter().filter(|pod| phase(pod) != "Pending").for_each(|pod| check_budgets(pod, &budgets, options, plan));
     }
     Ok(sorted.removed.len())

@@ -1,25 +1,25 @@
 //! Driving a rollout: the Lease, the staging, and starting each node when its time has come.
 
 use std::{
+    collections::BTreeMap,
     sync::{Arc, Mutex},
     time::Duration,
 };
 
 use futures::{StreamExt, TryStreamExt, channel::mpsc};
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::Node;
-use kube::runtime::watcher;
 use nodeagent_client::outcome;
 use nodeagent_engine::Notes;
 use nodeagent_proto::{Code, Problem, Result};
 use tokio::{
     sync::Notify,
-    time::{Instant, sleep},
+    time::{Instant, timeout},
 };
 
 use super::{
-    Gate, Header, LEASE, Phase, Planned, Rollout, Stage, Target, Work, lock,
+    Gate, Header, LEASE, Phase, Planned, Rollout, Stage, Target, Work,
     schedule::{self, Next},
+    sights::{Lookout, keep_watch},
     store, window,
 };
 use crate::{
@@ -28,7 +28,7 @@ use crate::{
     nodes::{self, Summary},
     random_name,
     upgrade::{Record, Report, Setting, take_snapshot},
-    watch::Watch,
+    lock,
 };
 
 const STAGED_AT_ONCE: usize = 32;
@@ -52,6 +52,9 @@ pub struct Drive {
     pub(super) reports: Mutex<Vec<Report>>,
     notes: Notes,
     lease: Lease,
+    /// Targets as they will be once their shard is written.
+    unsaved: Mutex<BTreeMap<usize, Target>>,
+    lookout: Mutex<Lookout>,
     one_write_at_a_time: tokio::sync::Mutex<()>,
     has_moved: Notify,
 }
@@ -79,6 +82,8 @@ impl Planned {
             work: rollout.header.work.at(rollout.header.exact.as_ref()),
             rollout: Arc::new(Mutex::new(rollout)),
             reports: Mutex::default(),
+            unsaved: Mutex::default(),
+            lookout: Mutex::default(),
             one_write_at_a_time: tokio::sync::Mutex::default(),
             has_moved: Notify::new(),
             cluster,
@@ -133,19 +138,30 @@ impl Drive {
         Ok(())
     }
 
-    /// Nothing acts on the change before it is stored.
-    pub(super) async fn update(&self, at: usize, change: impl Fn(&mut Target)) -> Result<()> {
-        let (_one_at_a_time, shard) = (self.one_write_at_a_time.lock().await, at / store::SHARD_SIZE);
-        let mut targets: Vec<_> = lock(&self.rollout)
-            .targets
-            .iter()
-            .skip(shard * store::SHARD_SIZE)
-            .take(store::SHARD_SIZE)
-            .cloned()
-            .collect();
-        change(&mut targets[at % store::SHARD_SIZE]);
+    /// Nothing acts on the change before it is stored. Changes that come during one write share the next.
+    pub(super) async fn update(&self, places: &[usize], change: impl Fn(&mut Target)) -> Result<()> {
+        for &at in places {
+            let mut target = lock(&self.rollout).targets[at].clone();
+            change(&mut target);
+            lock(&self.unsaved).insert(at, target);
+        }
+        let _one_at_a_time = self.one_write_at_a_time.lock().await;
+        for at in places.iter().filter(|at| lock(&self.unsaved).contains_key(at)) {
+            self.save_shard(at / store::SHARD_SIZE).await?;
+        }
+        Ok(())
+    }
+
+    async fn save_shard(&self, shard: usize) -> Result<()> {
+        let span = shard * store::SHARD_SIZE..self.header().size.min((shard + 1) * store::SHARD_SIZE);
+        let changed: Vec<_> = lock(&self.unsaved).range(span.clone()).map(|(at, new)| (*at, new.clone())).collect();
+        let mut targets = lock(&self.rollout).targets[span.clone()].to_vec();
+        changed.iter().for_each(|(at, new)| targets[at - span.start] = new.clone());
         store::save_shard(&self.cluster, &self.header(), shard, &targets).await?;
-        change(&mut lock(&self.rollout).targets[at]);
+        for (at, new) in changed {
+            lock(&self.unsaved).remove(&at);
+            lock(&self.rollout).targets[at] = new;
+        }
         self.has_moved.notify_one();
         Ok(())
     }
@@ -220,27 +236,22 @@ impl Drive {
             .await
     }
 
-    fn decide(&self, nodes: &Watch<Node>) -> Result<Next, Problem> {
-        let Rollout { header, targets } = &*lock(&self.rollout);
+    fn decide(&self) -> Result<Next, Problem> {
+        let (Rollout { header, targets }, lookout) = (&*lock(&self.rollout), lock(&self.lookout));
         if let Some(failed) = schedule::fatal_failure(targets, &header.pace) {
             return Err(failed.problem.clone().unwrap_or(Problem::failed("it failed")).during(&failed.name));
         }
-        Ok(schedule::next(
-            targets,
-            &schedule::look_at(nodes.objects(), &header.pace),
-            &header.pace,
-            header.work.drains(),
-        ))
+        Ok(match schedule::next(targets, &lookout.sights, &header.pace, header.work.drains()) {
+            Next::Start(_) | Next::Blocked(_) if !lookout.is_current => {
+                Next::Blocked("the cluster's nodes cannot be watched".into())
+            }
+            next => next,
+        })
     }
 
-    /// Takes in the cluster's news until a node has moved on, or for one tick.
-    async fn rest(&self, nodes: &mut Watch<Node>, tick: Duration) {
-        let follow = async {
-            loop {
-                nodes.changed().await;
-            }
-        };
-        tokio::select! { () = follow => {}, () = self.has_moved.notified() => {}, () = sleep(tick) => {} }
+    /// Until a node has moved on, or for one tick, after which the header is read again.
+    async fn rest(&self, tick: Duration) {
+        let _ = timeout(tick, self.has_moved.notified()).await;
     }
 
     /// Starts nodes until none is left or something is wrong, which it returns. Those in flight go on regardless.
@@ -255,15 +266,13 @@ impl Drive {
         {
             return Ok(Some(problem));
         }
-        let mut nodes = Watch::<Node>::new(self.cluster.all(), watcher::Config::default());
         let (mut is_ready, mut unblocked) = (false, Instant::now());
         loop {
             let phase = self.phase().await?;
-            let next = match self.decide(&nodes) {
+            let next = match self.decide() {
                 _ if phase == Phase::Aborted => return Ok(None),
                 Err(problem) => return Ok(Some(problem)),
                 Ok(Next::Finished) => return Ok(None),
-                Ok(_) if !nodes.has_listed => Next::Blocked("the cluster's nodes cannot be watched".into()),
                 Ok(next) => next,
             };
             let paused = (phase == Phase::Paused).then(|| {
@@ -282,12 +291,13 @@ impl Drive {
                     if let Some(problem) = self.make_ready(std::mem::take(&mut needs_snapshot)).await? {
                         return Ok(Some(problem));
                     }
-                    is_ready = true;
+                    (is_ready, unblocked) = (true, Instant::now());
+                    continue;
                 }
-                (Next::Start(at), None) => {
-                    self.update(at, |target| (target.stage, target.started) = (Stage::Working, Some(Timestamp::now())))
+                (Next::Start(all), None) => {
+                    self.update(&all, |target| (target.stage, target.started) = (Stage::Working, Some(Timestamp::now())))
                         .await?;
-                    start(at)?;
+                    all.into_iter().try_for_each(start)?;
                 }
                 (Next::Blocked(why), None) if unblocked.elapsed().as_secs() > pace.gate_seconds.max(10) => {
                     return Ok(Some(Problem::blocked(why, "bring those back, or raise the limit")));
@@ -296,23 +306,24 @@ impl Drive {
                     if unblocked.elapsed() > TICK * 4 {
                         self.notes.say(format!("waiting: {why}"));
                     }
-                    self.rest(&mut nodes, TICK / 2).await;
+                    self.rest(TICK).await;
                     continue;
                 }
                 (Next::Wait | Next::Finished, None) => {}
             }
             unblocked = Instant::now();
-            self.rest(&mut nodes, if held.is_some() { TICK * 2 } else { TICK }).await;
+            self.rest(if held.is_some() { TICK * 2 } else { TICK }).await;
         }
     }
 
     /// Runs it until it ends or stops. After an error it is unfinished, and any driver can take it over.
     pub async fn run(&self) -> Result<Rollout> {
         self.forget_finished_jobs().await?;
-        let (starts, started) = mpsc::unbounded();
+        let ((starts, started), pace) = (mpsc::unbounded(), self.header().pace);
         let turns = started.map(Ok).try_for_each_concurrent(None, |at| self.take_turn(at));
         let (stopped_by, ()) = tokio::select! {
             ended = futures::future::try_join(self.schedule(starts), turns) => ended?,
+            never = keep_watch(&self.cluster, &pace, &self.lookout, &self.has_moved) => match never {},
             lost = self.lease.fence.lost() => return Err(lost),
         };
         let rollout = self.view();

@@ -8,6 +8,7 @@ mod gate;
 mod order;
 mod pace;
 mod schedule;
+mod sights;
 mod state;
 mod steer;
 mod store;
@@ -28,10 +29,6 @@ pub use work::Work;
 
 /// One for the whole cluster, so that two rollouts never add up to more than either's limit.
 const LEASE: &str = "rollout";
-
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}
 
 /// For types that are stored as the text that people type.
 macro_rules! stored_as_text {

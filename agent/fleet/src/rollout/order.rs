@@ -1,12 +1,16 @@
 //! The order of a rollout's nodes, and whether its limits let it get to the end.
 
+use std::collections::HashSet;
+
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;
+use kube::ResourceExt;
 use nodeagent_proto::{Plan, Problem, Result};
 
 use super::{
     Canary, Rollout, Stage, Target,
-    schedule::{self, Next, Sights},
+    schedule,
+    sights::{Sights, see},
     window,
 };
 
@@ -49,17 +53,15 @@ fn check_has_room(rollout: &Rollout, seen: &Sights, ours: impl Fn(&str) -> bool)
         }
     };
     targets.iter_mut().filter(|target| target.stage.is_busy()).for_each(|target| finish(target, &mut seen));
-    // With nothing down there is always room, and a large cluster is spared the rest.
-    while targets.iter().any(|target| is_down(target, &seen)) {
-        match schedule::next(&targets, &seen, &header.pace, header.work.drains()) {
-            Next::Start(at) => finish(&mut targets[at], &mut seen),
-            Next::Blocked(why) => {
-                return Err(Problem::blocked(why, "bring those back, leave them out, or raise the limit"));
-            }
-            Next::Wait | Next::Finished => break,
+    // A node that is done only ever makes room, so the order among those that could go does not matter.
+    loop {
+        let due = schedule::each_alone(&targets, &seen, &header.pace, header.work.drains())
+            .map_err(|why| Problem::blocked(why, "bring those back, leave them out, or raise the limit"))?;
+        if due.is_empty() {
+            return Ok(());
         }
+        due.into_iter().for_each(|at| finish(&mut targets[at], &mut seen));
     }
-    Ok(())
 }
 
 fn describe_pace(rollout: &Rollout, checks: &[String], whole: &mut Plan) {
@@ -104,7 +106,8 @@ fn describe_pace(rollout: &Rollout, checks: &[String], whole: &mut Plan) {
 }
 
 pub fn arrange(rollout: &mut Rollout, nodes: &[Node], checks: &[String], whole: &mut Plan) {
-    let (pace, seen) = (&rollout.header.pace, schedule::look_at(nodes.iter(), &rollout.header.pace));
+    let pace = &rollout.header.pace;
+    let seen: Sights = nodes.iter().map(|node| see(node, pace)).collect();
     whole.require(choose_canaries(&mut rollout.targets, pace.canary.as_ref(), &seen));
     // A stored rollout keeps its order: a crash between two shards must not lose a node or double one.
     if rollout.header.epoch == 0 {
@@ -122,10 +125,8 @@ pub fn arrange(rollout: &mut Rollout, nodes: &[Node], checks: &[String], whole: 
                 .push(Problem::blocked(format!("no selected node has the label {label}"), "correct --max-per"));
         }
     }
-    let is_ours = |name: &str| {
-        let node = nodes.iter().find(|node| node.metadata.name.as_deref() == Some(name));
-        node.is_some_and(|node| kube::ResourceExt::annotations(node).contains_key(crate::cordon::OWNER))
-    };
-    whole.require(check_has_room(rollout, &seen, is_ours));
+    let cordoned_by_us = nodes.iter().filter(|node| node.annotations().contains_key(crate::cordon::OWNER));
+    let ours: HashSet<_> = cordoned_by_us.map(ResourceExt::name_any).collect();
+    whole.require(check_has_room(rollout, &seen, |name| ours.contains(name)));
     describe_pace(rollout, checks, whole);
 }

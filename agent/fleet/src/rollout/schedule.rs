@@ -1,40 +1,13 @@
 //! Which node may start next. Pure, so that every rule has a test.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 
-use k8s_openapi::api::core::v1::Node;
-use kube::ResourceExt;
-
-use super::{Pace, Stage, Target};
-use crate::nodes::ready_condition;
-
-/// What the cluster says of a node now.
-#[derive(Clone, Debug, Default)]
-pub struct Seen {
-    pub ready: bool,
-    pub cordoned: bool,
-    /// Only those that a limit names.
-    pub labels: BTreeMap<String, String>,
-}
-
-pub type Sights = HashMap<String, Seen>;
-
-pub fn look_at<'a>(nodes: impl Iterator<Item = &'a Node>, pace: &Pace) -> Sights {
-    let see = |node: &Node| Seen {
-        ready: ready_condition(node).is_some_and(|ready| ready.status == "True"),
-        cordoned: node.spec.as_ref().and_then(|spec| spec.unschedulable).unwrap_or(false),
-        labels: pace
-            .max_per
-            .iter()
-            .filter_map(|limit| Some((limit.label.clone(), node.labels().get(&limit.label)?.clone())))
-            .collect(),
-    };
-    nodes.map(|node| (node.name_any(), see(node))).collect()
-}
+use super::{GroupLimit, Pace, Stage, Target, sights::Sights};
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Next {
-    Start(usize),
+    /// All of these at once.
+    Start(Vec<usize>),
     /// Until a node in flight ends.
     Wait,
     /// Nothing is in flight, and nodes that are down leave no room.
@@ -58,71 +31,113 @@ struct Pool<'a> {
     unavailable: Vec<&'a str>,
 }
 
-/// `drains` is false for work that takes no node out of service, where one that is down is no reason to wait.
-pub fn next(targets: &[Target], seen: &Sights, pace: &Pace, drains: bool) -> Next {
-    let is_due = |target: &Target| target.stage == Stage::Waiting || target.stage.is_busy();
-    let rank = Target::rank;
-    let Some(first) = targets.iter().filter(|target| is_due(target)).min_by_key(|target| rank(target)) else {
-        return Next::Finished;
-    };
-    let is_any_busy = targets.iter().any(|target| target.stage.is_busy());
-    if first.goes_alone() && is_any_busy {
-        return Next::Wait;
+/// A limit's place among `max_per`, and the label's value. `None` is the limit on all.
+type PoolKey<'a> = Option<(usize, Option<&'a String>)>;
+
+/// What the limits leave for the nodes whose turn it is.
+struct Room<'a> {
+    seen: &'a Sights,
+    pace: &'a Pace,
+    drains: bool,
+    /// The first of the lowest rank that is not through yet.
+    first: &'a Target,
+    pools: HashMap<PoolKey<'a>, Pool<'a>>,
+}
+
+impl<'a> Room<'a> {
+    fn new(targets: &'a [Target], seen: &'a Sights, pace: &'a Pace, drains: bool) -> Option<Self> {
+        let due = targets.iter().filter(|target| target.stage == Stage::Waiting || target.stage.is_busy());
+        let first = due.min_by_key(|target| target.rank())?;
+        let mut room = Self { seen, pace, drains, first, pools: HashMap::new() };
+        for target in targets.iter().filter(|target| target.control_plane == first.control_plane) {
+            let is_unavailable = room.is_unavailable(target);
+            for key in room.pools_of(target) {
+                let pool = room.pools.entry(key).or_default();
+                (pool.size, pool.busy) = (pool.size + 1, pool.busy + usize::from(target.stage.is_busy()));
+                pool.unavailable.extend(is_unavailable.then_some(&*target.name));
+            }
+        }
+        Some(room)
     }
-    let is_unavailable = |target: &Target| {
-        let is_down =
-            seen.get(&target.name).is_some_and(|node| !node.ready || (node.cordoned && !target.control_plane));
-        target.stage.is_busy() || (drains && (is_down || target.stage == Stage::Failed))
-    };
-    // A key is a limit's place among `max_per` and the label's value. `None` is the limit on all.
-    let pools_of = |target: &Target| {
-        let value = |label| seen.get(&target.name).and_then(|node| node.labels.get(label));
-        let limits = pace.max_per.iter().enumerate().filter(|_| !target.control_plane);
-        limits.map(|(at, limit)| Some((at, value(&limit.label)))).chain([None]).collect::<Vec<_>>()
-    };
-    let mut pools: HashMap<_, Pool> = HashMap::new();
-    for target in targets.iter().filter(|target| target.control_plane == first.control_plane) {
-        for key in pools_of(target) {
-            let pool = pools.entry(key).or_default();
-            (pool.size, pool.busy) = (pool.size + 1, pool.busy + usize::from(target.stage.is_busy()));
-            pool.unavailable.extend(is_unavailable(target).then_some(&*target.name));
+
+    fn is_unavailable(&self, target: &Target) -> bool {
+        let node = self.seen.get(&target.name);
+        let is_down = node.is_some_and(|node| !node.ready || (node.cordoned && !target.control_plane));
+        target.stage.is_busy() || (self.drains && (is_down || target.stage == Stage::Failed))
+    }
+
+    fn pools_of(&self, target: &'a Target) -> impl Iterator<Item = PoolKey<'a>> + use<'a> {
+        let seen = self.seen;
+        let value = move |label| seen.get(&target.name).and_then(|node| node.labels.get(label));
+        let limits = self.pace.max_per.iter().enumerate().filter(|_| !target.control_plane);
+        limits.map(move |(at, limit)| Some((at, value(&limit.label)))).chain([None])
+    }
+
+    fn full_pool(&self, target: &'a Target) -> Option<(&Pool<'a>, Option<&'a GroupLimit>)> {
+        self.pools_of(target).find_map(|key| {
+            let (pool, limit) = (self.pools.get(&key)?, key.map(|(at, _)| &self.pace.max_per[at]));
+            let most = limit.map_or(self.pace.max_unavailable, |limit| limit.most).of(pool.size);
+            // Work on a node that is already down takes nothing more away.
+            let used = if self.is_unavailable(target) { pool.busy } else { pool.unavailable.len() };
+            (used >= if target.control_plane { 1 } else { most }).then_some((pool, limit))
+        })
+    }
+
+    fn admits(&self, target: &'a Target) -> bool {
+        target.stage == Stage::Waiting && target.rank() == self.first.rank() && self.full_pool(target).is_none()
+    }
+
+    fn take(&mut self, target: &'a Target) {
+        let goes_down = !self.is_unavailable(target);
+        for key in self.pools_of(target) {
+            let pool = self.pools.entry(key).or_default();
+            pool.busy += 1;
+            pool.unavailable.extend(goes_down.then_some(&*target.name));
         }
     }
-    let full_pool = |target: &Target| {
-        pools_of(target).into_iter().find_map(|key| {
-            let (pool, limit) = (pools.get(&key)?, key.map(|(at, _)| &pace.max_per[at]));
-            let most = if target.control_plane {
-                1
-            } else {
-                limit.map_or(pace.max_unavailable, |limit| limit.most).of(pool.size)
-            };
-            // Work on a node that is already down takes nothing more away.
-            let used = if is_unavailable(target) { pool.busy } else { pool.unavailable.len() };
-            (used >= most).then_some((pool, limit))
-        })
-    };
-    let waiting = || {
-        targets.iter().enumerate().filter(|(_, target)| target.stage == Stage::Waiting && rank(target) == rank(first))
-    };
-    if let Some((at, _)) = waiting().find(|(_, target)| full_pool(target).is_none()) {
-        return Next::Start(at);
+
+    fn obstacle(&self) -> Option<String> {
+        let (pool, limit) = self.full_pool(self.first)?;
+        let rule = match limit {
+            _ if self.first.control_plane => "control planes go one at a time".into(),
+            Some(limit) => format!("--max-per is {limit}"),
+            None => format!("--max-unavailable is {}", self.pace.max_unavailable),
+        };
+        let down = pool.unavailable[..pool.unavailable.len().min(8)].join(", ");
+        Some(format!("{} cannot start, since {rule} and these are NotReady, cordoned or failed: {down}", self.first.name))
     }
-    let Some((pool, limit)) = full_pool(first).filter(|_| !is_any_busy) else { return Next::Wait };
-    let rule = match limit {
-        _ if first.control_plane => "control planes go one at a time".into(),
-        Some(limit) => format!("--max-per is {limit}"),
-        None => format!("--max-unavailable is {}", pace.max_unavailable),
-    };
-    let down = pool.unavailable[..pool.unavailable.len().min(8)].join(", ");
-    Next::Blocked(format!(
-        "{} cannot start, since {rule} and these are NotReady, cordoned or failed: {down}",
-        first.name
-    ))
+}
+
+/// `drains` is false for work that takes no node out of service, where one that is down is no reason to wait.
+pub fn next(targets: &[Target], seen: &Sights, pace: &Pace, drains: bool) -> Next {
+    let Some(mut room) = Room::new(targets, seen, pace, drains) else { return Next::Finished };
+    let (is_any_busy, mut starts) = (targets.iter().any(|target| target.stage.is_busy()), Vec::new());
+    for (at, target) in targets.iter().enumerate() {
+        if room.first.goes_alone() && (is_any_busy || !starts.is_empty()) {
+            break;
+        }
+        if room.admits(target) {
+            room.take(target);
+            starts.push(at);
+        }
+    }
+    match room.obstacle() {
+        _ if !starts.is_empty() => Next::Start(starts),
+        Some(why) if !is_any_busy => Next::Blocked(why),
+        _ => Next::Wait,
+    }
+}
+
+/// With none in flight: every node that could go next if it went alone, or else what keeps the first from it.
+pub fn each_alone(targets: &[Target], seen: &Sights, pace: &Pace, drains: bool) -> Result<Vec<usize>, String> {
+    let Some(room) = Room::new(targets, seen, pace, drains) else { return Ok(Vec::new()) };
+    let admitted: Vec<_> = (0..targets.len()).filter(|at| room.admits(&targets[*at])).collect();
+    room.obstacle().filter(|_| admitted.is_empty()).map_or(Ok(admitted), Err)
 }
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use super::{super::sights::Seen, *};
 
     /// Each word is a node. `c` begins a control plane's name and `k` a canary's; the second letter is its zone.
     /// After it, `*` is in flight, `.` is done, `!` has failed, `-` is NotReady and `#` is cordoned.
@@ -145,7 +160,7 @@ mod tests {
         let ((targets, seen), pace) =
             (cluster(nodes), Pace { max_unavailable: most.parse().unwrap(), max_per, ..Pace::default() });
         match next(&targets, &seen, &pace, drains) {
-            Next::Start(at) => targets[at].name.clone(),
+            Next::Start(all) => all.iter().map(|at| &*targets[*at].name).collect::<Vec<_>>().join(" "),
             other => format!("{other:?}").chars().take_while(char::is_ascii_alphabetic).collect(),
         }
     }
@@ -169,6 +184,11 @@ mod tests {
             ("wa* wb wc", "50%", None, "Wait"),
             ("wa1* wa2 wb1", "3", Some("1"), "wb1"),
             ("wa1.- wa2 wb1.", "3", Some("1"), "Blocked"),
+            ("wa wb wc", "2", None, "wa wb"),
+            ("wa- wb wc", "2", None, "wa wb"),
+            ("wa wb wc-", "2", None, "wa wc"),
+            ("ka kb wc", "3", None, "ka"),
+            ("wa1 wa2 wb1 wc1", "2", Some("1"), "wa1 wb1"),
             ("wa. wb!", "1", None, "Finished"),
         ] {
             assert_eq!(decide(nodes, most, per_zone, true), expected, "{nodes} with {most}");

@@ -4,7 +4,7 @@
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::api::{DeleteParams, PostParams};
-use nodeagent_proto::{Code, Problem, Result};
+use nodeagent_proto::{Code, Problem, Result, printable};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
@@ -125,10 +125,23 @@ pub async fn edit_own_header(cluster: &Cluster, own: &Header, change: impl Fn(&m
     edit_header(cluster, &own.id, |header| check_epoch(Some(header.epoch), own.epoch).map(|()| change(header))).await
 }
 
+/// A program's last words can be long, and a whole shard may fail in the same way. An object holds 1 MiB at most.
+fn stored(target: &Target) -> Target {
+    let brief = |text: String| {
+        // Escaped first, since JSON would spend six bytes on each control character.
+        let text = printable(&text);
+        text[..text.floor_char_boundary(600)].to_owned()
+    };
+    let problem = target.problem.clone().map(|problem| Problem {
+        detail: brief(problem.detail),
+        state: problem.state.map(brief),
+        remedy: problem.remedy.map(brief),
+        ..problem
+    });
+    Target { step: None, problem, ..target.clone() }
+}
+
 pub async fn save_shard(cluster: &Cluster, header: &Header, shard: usize, targets: &[Target]) -> Result<()> {
-    // A program's last words can be long, and a whole shard may fail in the same way.
-    let brief = |problem: Problem| Problem { detail: problem.detail.chars().take(600).collect(), ..problem };
-    let stored = |target: &Target| Target { step: None, problem: target.problem.clone().map(brief), ..target.clone() };
     let replace = |earlier: Option<Shard>| {
         check_epoch(earlier.map(|earlier| earlier.epoch), header.epoch)?;
         Ok(Shard { epoch: header.epoch, targets: targets.iter().map(stored).collect() })
@@ -173,4 +186,19 @@ pub async fn save(cluster: &Cluster, Rollout { header, targets }: &Rollout, earl
         }))
     };
     edit(cluster, &header_name(&header.id), replace).await.map(drop)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_shard_of_the_worst_failures_fits_an_object() {
+        for text in ["\"", "\u{1b}", "𝄞"].map(|letter| letter.repeat(5000)) {
+            let problem = Some(Problem::failed(&text).state(&text).remedy(&text));
+            let target = Target { name: "n".repeat(253), work: "w".repeat(300), problem, ..Target::default() };
+            let bytes = json!(Shard { epoch: 1, targets: vec![stored(&target); SHARD_SIZE] }).to_string().len();
+            assert!(bytes < 900 << 10, "{bytes}");
+        }
+    }
 }

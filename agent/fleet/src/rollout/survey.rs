@@ -13,13 +13,11 @@ use sha2::{Digest, Sha256};
 
 use super::{Gate, Header, Pace, Phase, Rollout, Stage, Target, Work, order, store};
 use crate::{
-    Agents, Cluster, for_each, marks,
+    Agents, Cluster, ask_each, marks,
     nodes::{self, Summary},
     random_name,
     upgrade::{Record, Setting, plan_snapshot},
 };
-
-const AT_ONCE: usize = 32;
 
 #[derive(Clone, Debug)]
 pub enum Selection {
@@ -57,7 +55,7 @@ impl Selection {
             Self::All => nodes::list(cluster, None).await,
             Self::Labels(selector) => nodes::list(cluster, Some(selector)).await,
             Self::Names(names) => {
-                for_each(names, AT_ONCE, async |name| nodes::get(cluster, name).await).await.into_iter().collect()
+                ask_each(names, async |name| nodes::get(cluster, name).await).await.into_iter().collect()
             }
         }
     }
@@ -283,6 +281,7 @@ impl Planned {
     /// Where the node stands, and its plan if it was asked for one.
     async fn survey_node(
         &self,
+        cluster: &Cluster,
         target: &Target,
         node: Option<&Summary>,
         goal: Option<Version>,
@@ -300,11 +299,11 @@ impl Planned {
         let is_there = node.is_some_and(|node| node.ready && node.kubelet_version == goal && !target.control_plane);
         // It takes no agent to see that, which keeps a rerun quick.
         if let Some(goal) = goal.filter(|_| is_there && work.upgrade().is_some_and(|options| !options.again))
-            && matches!(Record::load(&self.cluster, &target.name).await, Ok(None))
+            && matches!(Record::load(cluster, &target.name).await, Ok(None))
         {
             return (skipped(format!("already at {goal}")), None);
         }
-        let job = work.plan(&self.cluster, &self.agents, &target.name, setting).await;
+        let job = work.plan(cluster, &self.agents, &target.name, setting).await;
         // A node that is still serving waits for the limits, the window and the gate again.
         let still_serves = job
             .as_ref()
@@ -351,10 +350,10 @@ impl Planned {
         let nodes: HashMap<_, _> = all.iter().map(|node| (node.name_any(), Summary::of(node))).collect();
         let (goal, apiserver) = self.aim(&nodes).await?;
         self.settle_balancer_wait().await;
-        let setting = Setting { apiserver, ..self.setting.clone() };
-        let look = async |target: &Target| self.survey_node(target, nodes.get(&target.name), goal, &setting).await;
+        let (cluster, setting) = (self.cluster.remembering(), Setting { apiserver, ..self.setting.clone() });
+        let look = async |target: &Target| self.survey_node(&cluster, target, nodes.get(&target.name), goal, &setting).await;
         let (targets, plans): (Vec<_>, Vec<_>) =
-            for_each(&self.rollout.targets, AT_ONCE, look).await.into_iter().unzip();
+            ask_each(&self.rollout.targets, look).await.into_iter().unzip();
         self.plans =
             targets.iter().zip(plans).filter_map(|(target, plan)| Some((target.name.clone(), plan?))).collect();
         (self.rollout.targets, self.rollout.header.phase, self.rollout.header.problem) =

@@ -10,10 +10,11 @@ use nodeagent_proto::{Change, Code, Plan, Problem, Result, State};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{
-    Drive, Phase, Stage, Target, lock,
+    Drive, Phase, Stage, Target,
     workloads::{self, Workload},
 };
 use crate::{
+    lock,
     nodes::{self, Summary},
     upgrade::{Job, Record, Report, plan_rollback_within},
 };
@@ -188,7 +189,7 @@ impl Drive {
 
     pub(super) async fn end_turn(&self, at: usize, stage: Stage, problem: Option<Problem>) -> Result<()> {
         let ended = Some(Timestamp::now());
-        self.update(at, |target| {
+        self.update(&[at], |target| {
             *target = Target { stage, problem: problem.clone(), ended, step: None, ..target.clone() }
         })
         .await?;
@@ -217,7 +218,7 @@ impl Drive {
                 };
                 let why = Problem::new(Code::Timeout, format!("the gate did not pass after it: {why}"));
                 if target.canary && self.work.upgrade().is_some_and(|options| !options.no_rollback) {
-                    self.update(at, |target| (target.stage, target.problem) = (Stage::RollingBack, Some(why.clone())))
+                    self.update(&[at], |target| (target.stage, target.problem) = (Stage::RollingBack, Some(why.clone())))
                         .await?;
                     return self.roll_back(at, node, why).await;
                 }

@@ -1,5 +1,8 @@
 //! Planning what jobs share: the drain and the verification.
 
+use std::time::Duration;
+
+use futures::{StreamExt, stream::FuturesUnordered};
 use k8s_openapi::api::core::v1::Node;
 use kube::{ResourceExt, api::ListParams};
 use nodeagent_client::Client;
@@ -33,6 +36,22 @@ pub(crate) async fn some_nodes(cluster: &Cluster, selector: &str) -> Result<Vec<
         .collect())
 }
 
+/// Names and addresses of a few nodes whose agents could reach a probe pod. One that hangs is not waited for, or it
+/// would cost every node of a rollout a timeout.
+async fn witnesses(cluster: &Cluster, agents: &Agents) -> Result<Vec<(String, Option<String>)>> {
+    let answers = |other: Summary| async move {
+        let status = agents.client(&other.name, other.address.as_deref()).ok()?.status().await.ok()?;
+        status.runtime.is_some_and(|runtime| runtime.network_ready).then_some((other.name, other.address))
+    };
+    let asked: FuturesUnordered<_> = some_nodes(cluster, "kubernetes.io/os=linux").await?.into_iter().map(answers).collect();
+    let mut answered = asked.filter_map(std::future::ready);
+    // Two, since one of them may be the node itself.
+    let mut found: Vec<_> = answered.by_ref().take(2).collect().await;
+    found.extend(answered.take_until(tokio::time::sleep(Duration::from_millis(500))).collect::<Vec<_>>().await);
+    found.sort();
+    Ok(found)
+}
+
 async fn plan_probe(
     cluster: &Cluster,
     agents: &Agents,
@@ -40,14 +59,9 @@ async fn plan_probe(
     node: &Summary,
     plan: &mut Plan,
 ) -> Result<Option<Probe>> {
-    let mut others = some_nodes(cluster, "kubernetes.io/os=linux").await?;
-    others.retain(|other| other.name != node.name);
-    let answers = |other: Summary| async move {
-        let status = agents.client(&other.name, other.address.as_deref()).ok()?.status().await.ok()?;
-        status.runtime.is_some_and(|runtime| runtime.network_ready).then_some((other.name, other.address))
-    };
-    let mut from: Vec<_> =
-        futures::future::join_all(others.into_iter().map(answers)).await.into_iter().flatten().take(3).collect();
+    let mut from = cluster.once("witnesses", witnesses(cluster, agents)).await?;
+    from.retain(|(other, _)| *other != node.name);
+    from.truncate(3);
     if from.is_empty() {
         plan.warnings.push("No other node's agent answers, so the probe pod is reached only from its own node".into());
         from.push((node.name.clone(), node.address.clone()));

@@ -5,7 +5,7 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::Node;
 use kube::{
     ResourceExt,
-    api::{DeleteParams, ListParams, PostParams, Preconditions},
+    api::{DeleteParams, PostParams, Preconditions},
 };
 use nodeagent_engine::{Action, Notes, StepResult};
 use nodeagent_proto::{Code, Effect, Result};
@@ -155,7 +155,7 @@ impl RecreateNode {
         node.annotations_mut().insert(RECREATED_BY.into(), driver.claim.rollout.clone());
         // The apiserver accepts a range that another node has been given in the meantime.
         let ranges = Summary::of(&node).pod_cidrs;
-        let others = cluster.list(&api, ListParams::default()).await?;
+        let others = crate::nodes::list(cluster, None).await?;
         let is_taken = others
             .iter()
             .map(Summary::of)

@@ -1,0 +1,75 @@
+//! The little that a rollout must know of every Node, kept up to date.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    convert::Infallible,
+    sync::Mutex,
+    time::Duration,
+};
+
+use futures::StreamExt;
+use k8s_openapi::api::core::v1::Node;
+use kube::{
+    ResourceExt,
+    runtime::watcher::{self, Event},
+};
+use tokio::{sync::Notify, time::timeout};
+
+use super::Pace;
+use crate::{Cluster, lock, nodes::ready_condition, watch};
+
+/// A watch that resumes says nothing. One that has not failed again for this long has resumed.
+const RESUMED: Duration = Duration::from_secs(2);
+
+/// What the cluster says of a node now.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Seen {
+    pub ready: bool,
+    pub cordoned: bool,
+    /// Only those that a limit names.
+    pub labels: BTreeMap<String, String>,
+}
+
+pub type Sights = HashMap<String, Seen>;
+
+pub fn see(node: &Node, pace: &Pace) -> (String, Seen) {
+    let limited = pace.max_per.iter().filter_map(|limit| node.labels().get_key_value(&limit.label));
+    let seen = Seen {
+        ready: ready_condition(node).is_some_and(|ready| ready.status == "True"),
+        cordoned: node.spec.as_ref().and_then(|spec| spec.unschedulable).unwrap_or(false),
+        labels: limited.map(|(label, value)| (label.clone(), value.clone())).collect(),
+    };
+    (node.name_any(), seen)
+}
+
+#[derive(Default)]
+pub struct Lookout {
+    pub sights: Sights,
+    /// False while the nodes are listed, and after a failure of the watch: no node starts on an old view.
+    pub is_current: bool,
+}
+
+/// Tells `news` of each change that could let a node start.
+pub async fn keep_watch(cluster: &Cluster, pace: &Pace, lookout: &Mutex<Lookout>, news: &Notify) -> Infallible {
+    let (mut events, mut is_listing) = (watch::events(cluster.all::<Node>(), watcher::Config::default()), true);
+    loop {
+        let event = timeout(RESUMED, events.next()).await;
+        let Lookout { sights, is_current } = &mut *lock(lookout);
+        let (mut has_failed, mut is_news) = (false, false);
+        match event {
+            Ok(Some(Ok(Event::Init))) => (*sights, is_listing) = (Sights::new(), true),
+            Ok(Some(Ok(Event::InitDone))) => is_listing = false,
+            Ok(Some(Ok(Event::InitApply(node) | Event::Apply(node)))) => {
+                let (name, seen) = see(&node, pace);
+                is_news = sights.insert(name, seen.clone()) != Some(seen);
+            }
+            Ok(Some(Ok(Event::Delete(node)))) => is_news = sights.remove(&node.name_any()).is_some(),
+            Ok(Some(Err(_)) | None) => has_failed = true,
+            Err(_) => {}
+        }
+        let was_current = std::mem::replace(is_current, !is_listing && !has_failed);
+        if *is_current && (is_news || !was_current) {
+            news.notify_one();
+        }
+    }
+}
