@@ -70,7 +70,8 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let authority = Authority::load(Path::new(&std::env::var("NODEAGENT_HOME")?))?;
     let (simulated, mut agents) = (SimulatedCluster::with_ca(std::fs::read_to_string(ca)?), Vec::new());
     for (name, address) in &hosts {
-        let (machine, identity) = (SimulatedMachine::worker(name, "1.32.2", &simulated), authority.issue_node(name, &[])?);
+        let (machine, identity) =
+            (SimulatedMachine::worker(name, "1.32.2", &simulated), authority.issue_node(name, &[])?);
         let at = (address.parse::<IpAddr>()?, DEFAULT_PORT).into();
         agents.push(RunningAgent::start_at(&machine, &identity, Limits::default(), at).await);
     }

@@ -104,7 +104,11 @@ impl Cluster {
         Self { remembered: Some(Arc::default()), ..self.clone() }
     }
 
-    pub(crate) async fn once<T: Any + Clone + Send + Sync>(&self, what: &'static str, look: impl Future<Output = T>) -> T {
+    pub(crate) async fn once<T: Any + Clone + Send + Sync>(
+        &self,
+        what: &'static str,
+        look: impl Future<Output = T>,
+    ) -> T {
         let Some(remembered) = &self.remembered else { return look.await };
         let cell = lock(remembered).entry(what).or_default().clone();
         let found = cell.get_or_init(|| async { Box::new(look.await) as Box<dyn Any + Send + Sync> }).await;
@@ -143,7 +147,8 @@ impl Cluster {
     ) -> Result<Answer<T>> {
         let (started, mut first_denied, mut was_ready) = (Instant::now(), None, false);
         loop {
-            let (seat, mut patience, mut pause) = (self.calls.acquire().await, self.patience, Duration::from_millis(500));
+            let (seat, mut patience, mut pause) =
+                (self.calls.acquire().await, self.patience, Duration::from_millis(500));
             if changes {
                 self.confirm_lease().await?;
             }
@@ -224,7 +229,12 @@ impl Cluster {
     }
 
     /// Each page loses its managed fields, and what `trim` takes out, before the next is read.
-    pub(crate) async fn list_trimmed<K: Object>(&self, api: &Api<K>, filter: ListParams, trim: fn(&mut K)) -> Result<Vec<K>> {
+    pub(crate) async fn list_trimmed<K: Object>(
+        &self,
+        api: &Api<K>,
+        filter: ListParams,
+        trim: fn(&mut K),
+    ) -> Result<Vec<K>> {
         let list = |page: ListParams| async move {
             let mut found = api.list(&page).await?;
             for object in &mut found.items {

@@ -35,7 +35,12 @@ impl RunningAgent {
         Self::start_at(machine, identity, limits, ([127, 0, 0, 1], 0).into()).await
     }
 
-    pub async fn start_at(machine: &Arc<SimulatedMachine>, identity: &Identity, limits: Limits, at: SocketAddr) -> Self {
+    pub async fn start_at(
+        machine: &Arc<SimulatedMachine>,
+        identity: &Identity,
+        limits: Limits,
+        at: SocketAddr,
+    ) -> Self {
         assert!(at.ip().is_loopback());
         identity.save(&machine.paths.agent_identity()).expect("saving a node's identity");
         let agent = Agent::start(machine.host(), limits);

@@ -3,7 +3,7 @@
 use std::{path::Path, time::Duration};
 
 use nodeagent_daemon::Host;
-use nodeagent_fleet::{ask_each, Cluster, nodes::Node, windows};
+use nodeagent_fleet::{Cluster, ask_each, nodes::Node, windows};
 use nodeagent_proto::{
     Code, Diagnosis, DoctorRequest, Finding, IntendedJoin, Intent, Problem, Result, Severity, Unavailable, id,
 };

@@ -33,8 +33,7 @@ pub fn draft_for(out: &Path) -> Result<NamedTempFile> {
 
 async fn download(target: &Target, taken: &Snapshot, mut draft: NamedTempFile, out: &Path) -> Result<Snapshot> {
     let attempt = format!("writing {}", out.display());
-    let mut chunks =
-        std::pin::pin!(target.client()?.download_snapshot(&file_name(Path::new(&taken.path))).await?);
+    let mut chunks = std::pin::pin!(target.client()?.download_snapshot(&file_name(Path::new(&taken.path))).await?);
     while let Some(chunk) = chunks.try_next().await? {
         draft.write_all(&chunk).context(&attempt)?;
     }

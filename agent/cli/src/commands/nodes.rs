@@ -2,8 +2,8 @@
 
 use std::{collections::BTreeMap, io::Write, time::Duration};
 
-use nodeagent_fleet::{ask_each, 
-    Agents, Cluster,
+use nodeagent_fleet::{
+    Agents, Cluster, ask_each,
     nodes::{Feed, Node, Summary, skew},
 };
 use nodeagent_proto::{Code, Problem, Result, Status, Unit, Version};

@@ -5,8 +5,9 @@ use std::{path::Path, time::Duration};
 use futures::future::join_all;
 use nodeagent_client::Client;
 use nodeagent_daemon::{Guard, Host};
-use nodeagent_fleet::{ask_each, 
+use nodeagent_fleet::{
     adopt::Binaries,
+    ask_each,
     self_update::{Due, Updater, waves},
 };
 use nodeagent_proto::{Code, LOCAL_SOCKET, Problem, Result};

@@ -1,10 +1,6 @@
 //! Evicting pods, and waiting until they are gone.
 
-use std::{
-    collections::BTreeMap,
-    sync::Mutex,
-    time::Duration,
-};
+use std::{collections::BTreeMap, sync::Mutex, time::Duration};
 
 use k8s_openapi::api::core::v1::Pod;
 use kube::{

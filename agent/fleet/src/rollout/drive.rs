@@ -25,10 +25,10 @@ use super::{
 use crate::{
     Agents, Cluster, for_each,
     lease::{Holder, Lease},
+    lock,
     nodes::{self, Summary},
     random_name,
     upgrade::{Record, Report, Setting, take_snapshot},
-    lock,
 };
 
 const STAGED_AT_ONCE: usize = 32;
@@ -295,8 +295,10 @@ impl Drive {
                     continue;
                 }
                 (Next::Start(all), None) => {
-                    self.update(&all, |target| (target.stage, target.started) = (Stage::Working, Some(Timestamp::now())))
-                        .await?;
+                    self.update(&all, |target| {
+                        (target.stage, target.started) = (Stage::Working, Some(Timestamp::now()))
+                    })
+                    .await?;
                     all.into_iter().try_for_each(start)?;
                 }
                 (Next::Blocked(why), None) if unblocked.elapsed().as_secs() > pace.gate_seconds.max(10) => {

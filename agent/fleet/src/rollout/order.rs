@@ -8,8 +8,7 @@ use kube::ResourceExt;
 use nodeagent_proto::{Plan, Problem, Result};
 
 use super::{
-    Canary, Rollout, Stage, Target,
-    schedule,
+    Canary, Rollout, Stage, Target, schedule,
     sights::{Sights, see},
     window,
 };

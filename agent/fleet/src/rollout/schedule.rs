@@ -104,7 +104,10 @@ impl<'a> Room<'a> {
             None => format!("--max-unavailable is {}", self.pace.max_unavailable),
         };
         let down = pool.unavailable[..pool.unavailable.len().min(8)].join(", ");
-        Some(format!("{} cannot start, since {rule} and these are NotReady, cordoned or failed: {down}", self.first.name))
+        Some(format!(
+            "{} cannot start, since {rule} and these are NotReady, cordoned or failed: {down}",
+            self.first.name
+        ))
     }
 }
 

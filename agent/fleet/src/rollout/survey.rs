@@ -351,9 +351,9 @@ impl Planned {
         let (goal, apiserver) = self.aim(&nodes).await?;
         self.settle_balancer_wait().await;
         let (cluster, setting) = (self.cluster.remembering(), Setting { apiserver, ..self.setting.clone() });
-        let look = async |target: &Target| self.survey_node(&cluster, target, nodes.get(&target.name), goal, &setting).await;
-        let (targets, plans): (Vec<_>, Vec<_>) =
-            ask_each(&self.rollout.targets, look).await.into_iter().unzip();
+        let look =
+            async |target: &Target| self.survey_node(&cluster, target, nodes.get(&target.name), goal, &setting).await;
+        let (targets, plans): (Vec<_>, Vec<_>) = ask_each(&self.rollout.targets, look).await.into_iter().unzip();
         self.plans =
             targets.iter().zip(plans).filter_map(|(target, plan)| Some((target.name.clone(), plan?))).collect();
         (self.rollout.targets, self.rollout.header.phase, self.rollout.header.problem) =

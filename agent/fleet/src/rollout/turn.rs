@@ -218,8 +218,10 @@ impl Drive {
                 };
                 let why = Problem::new(Code::Timeout, format!("the gate did not pass after it: {why}"));
                 if target.canary && self.work.upgrade().is_some_and(|options| !options.no_rollback) {
-                    self.update(&[at], |target| (target.stage, target.problem) = (Stage::RollingBack, Some(why.clone())))
-                        .await?;
+                    self.update(&[at], |target| {
+                        (target.stage, target.problem) = (Stage::RollingBack, Some(why.clone()))
+                    })
+                    .await?;
                     return self.roll_back(at, node, why).await;
                 }
                 // Its record stays, so that a resumed rollout asks only the gate again.

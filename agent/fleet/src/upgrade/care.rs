@@ -43,7 +43,8 @@ async fn witnesses(cluster: &Cluster, agents: &Agents) -> Result<Vec<(String, Op
         let status = agents.client(&other.name, other.address.as_deref()).ok()?.status().await.ok()?;
         status.runtime.is_some_and(|runtime| runtime.network_ready).then_some((other.name, other.address))
     };
-    let asked: FuturesUnordered<_> = some_nodes(cluster, "kubernetes.io/os=linux").await?.into_iter().map(answers).collect();
+    let asked: FuturesUnordered<_> =
+        some_nodes(cluster, "kubernetes.io/os=linux").await?.into_iter().map(answers).collect();
     let mut answered = asked.filter_map(std::future::ready);
     // Two, since one of them may be the node itself.
     let mut found: Vec<_> = answered.by_ref().take(2).collect().await;
