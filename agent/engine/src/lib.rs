@@ -10,7 +10,7 @@ mod store;
 
 pub use action::{Action, Notes, PlanBuilder, StepResult, Stop};
 pub use replay::{Next, next, replay};
-pub use runner::{Executor, Journal, run};
+pub use runner::{Executor, Journal, run, run_until};
 pub use store::{Entry, OperationJournal, Store};
 
 #[doc(hidden)]

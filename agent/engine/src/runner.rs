@@ -23,10 +23,21 @@ pub trait Executor: Send + Sync {
 
 /// Runs what is left of `plan`. An error means that it was interrupted, and that another call would carry on.
 pub async fn run(plan: &Plan, journal: Arc<dyn Journal>, executor: &dyn Executor) -> Result<Progress> {
+    run_until(plan, journal, executor, |_| false).await
+}
+
+/// As [`run`], but returns before the first step that `is_for_later`.
+pub async fn run_until(
+    plan: &Plan,
+    journal: Arc<dyn Journal>,
+    executor: &dyn Executor,
+    is_for_later: fn(&Step) -> bool,
+) -> Result<Progress> {
     loop {
         let progress = replay(plan, &journal.events().await?);
         match next(plan, &progress) {
             Next::Rest => return Ok(progress),
+            Next::Run(step) if is_for_later(step) => return Ok(progress),
             Next::End(state) => journal.record(Change::Ended { state }).await?,
             Next::Run(step) => {
                 journal.record(Change::StepStarted { step: step.id.clone() }).await?;

@@ -102,7 +102,9 @@ async fn abort(which: &WhichRollout, consent: Consent, global: &Global, ui: &Ui)
     rollout::abort(&cluster, id, &own_name(global)).await.map_err(Failure::refused)?;
     let look = async { Ok((rollout::driver(&cluster).await?, rollout::find(&cluster, Some(id)).await?)) };
     let (driver, mut found) = look.await.map_err(Failure::failed)?;
-    if driver.is_none() && in_flight(&found).is_some() {
+    if driver.is_none()
+        && (in_flight(&found).is_some() || rollout::has_prepared(&cluster, &found).await.map_err(Failure::failed)?)
+    {
         let agents = global.fleet().map_err(Failure::failed)?;
         let planned =
             rollout::plan_wind_down(&cluster, &agents, found, Some(default_backups())).map_err(Failure::failed)?;

@@ -147,7 +147,7 @@ pub async fn remove(cluster: &Cluster, node: &str, pods: &[Pod], options: &Optio
     Drain { cluster, node, options, notes, held: Mutex::default() }.remove(pods, Instant::now() + options.limit()).await
 }
 
-pub async fn empty(cluster: &Cluster, node: &str, options: &Options, notes: &Notes) -> Result<Vec<String>> {
+pub async fn empty(cluster: &Cluster, node: &str, options: &Options, notes: &Notes) -> Result<Vec<Pod>> {
     let drain = Drain { cluster, node, options, notes, held: Mutex::default() };
     let (deadline, mut removed) = (Instant::now() + options.limit(), Vec::new());
     // The second pass is for pods that the scheduler had chosen this node for just before the cordon.
@@ -159,7 +159,7 @@ pub async fn empty(cluster: &Cluster, node: &str, options: &Options, notes: &Not
             break;
         }
         drain.remove(&sorted.removed, deadline).await?;
-        removed.extend(sorted.removed.iter().map(full_name));
+        removed.extend(sorted.removed);
     }
     Ok(removed)
 }

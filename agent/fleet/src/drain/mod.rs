@@ -4,10 +4,12 @@
 mod evict;
 mod preview;
 pub(crate) mod rules;
+pub(crate) mod stranded;
 
 use std::time::Duration;
 
 pub(crate) use evict::remove;
+use k8s_openapi::api::core::v1::Pod;
 use nodeagent_engine::Notes;
 use nodeagent_proto::{Code, Problem, Result};
 pub use preview::preview;
@@ -47,7 +49,7 @@ pub(crate) async fn drain_as(
     owner: &str,
     options: &Options,
     notes: &Notes,
-) -> Result<Vec<String>> {
+) -> Result<Vec<Pod>> {
     cordon::take_out(cluster, node, owner).await?;
     evict::empty(cluster, node, options, notes).await
 }
@@ -74,7 +76,7 @@ pub async fn drain(
             cluster.announce(node, reason, "drain with nodeagent", emptied.as_ref().err()).await;
             let removed = emptied.map_err(|problem| problem.during(node))?;
             cordon::hand_over(cluster, node, &owner).await?;
-            on_drained(node, removed);
+            on_drained(node, removed.iter().map(rules::full_name).collect());
         }
         Ok::<_, Problem>(())
     };

@@ -18,6 +18,7 @@ use tokio::{
 
 use super::{
     Gate, Header, LEASE, Phase, Planned, Rollout, Stage, Target, Work,
+    ahead::{Ahead, Preparing},
     schedule::{self, Next},
     sights::{Lookout, keep_watch},
     store, window,
@@ -56,7 +57,14 @@ pub struct Drive {
     unsaved: Mutex<BTreeMap<usize, Target>>,
     lookout: Mutex<Lookout>,
     one_write_at_a_time: tokio::sync::Mutex<()>,
-    has_moved: Notify,
+    pub(super) ahead: Arc<Mutex<Ahead>>,
+    pub(super) has_moved: Arc<Notify>,
+}
+
+/// What the scheduler hands out, each for the target at that place.
+enum Errand {
+    Turn(usize),
+    Prepare(usize, Preparing),
 }
 
 impl Planned {
@@ -85,7 +93,8 @@ impl Planned {
             unsaved: Mutex::default(),
             lookout: Mutex::default(),
             one_write_at_a_time: tokio::sync::Mutex::default(),
-            has_moved: Notify::new(),
+            ahead: Arc::default(),
+            has_moved: Arc::default(),
             cluster,
             agents,
             gate,
@@ -255,12 +264,14 @@ impl Drive {
     }
 
     /// Starts nodes until none is left or something is wrong, which it returns. Those in flight go on regardless.
-    async fn schedule(&self, starts: mpsc::UnboundedSender<usize>) -> Result<Option<Problem>> {
+    async fn schedule(&self, errands: mpsc::UnboundedSender<Errand>) -> Result<Option<Problem>> {
         let rollout = self.view();
         let (Rollout { header: Header { pace, .. }, targets }, mut needs_snapshot) =
             (&rollout, rollout.needs_snapshot());
-        let start = |at| starts.unbounded_send(at).map_err(Problem::failed);
+        let send = |errand| errands.unbounded_send(errand).map_err(Problem::failed);
+        let start = |at| send(Errand::Turn(at));
         targets.iter().enumerate().filter(|(_, target)| target.stage.is_busy()).try_for_each(|(at, _)| start(at))?;
+        self.take_back_inherited().await?;
         if self.phase().await? != Phase::Aborted
             && let Some(problem) = self.stage().await?
         {
@@ -285,6 +296,7 @@ impl Drive {
             match (next, &held) {
                 (_, Some(why)) => {
                     self.notes.say(format!("no further node starts: {why}"));
+                    self.take_back_prepared().await?;
                     is_ready = false;
                 }
                 (Next::Start(_), None) if !is_ready => {
@@ -311,7 +323,11 @@ impl Drive {
                     self.rest(TICK).await;
                     continue;
                 }
-                (Next::Wait | Next::Finished, None) => {}
+                (Next::Wait | Next::Finished, None) => {
+                    self.due_for_preparing()
+                        .into_iter()
+                        .try_for_each(|(at, guard)| send(Errand::Prepare(at, guard)))?;
+                }
             }
             unblocked = Instant::now();
             self.rest(if held.is_some() { TICK * 2 } else { TICK }).await;
@@ -321,10 +337,17 @@ impl Drive {
     /// Runs it until it ends or stops. After an error it is unfinished, and any driver can take it over.
     pub async fn run(&self) -> Result<Rollout> {
         self.forget_finished_jobs().await?;
-        let ((starts, started), pace) = (mpsc::unbounded(), self.header().pace);
-        let turns = started.map(Ok).try_for_each_concurrent(None, |at| self.take_turn(at));
+        let ((errands, due), pace) = (mpsc::unbounded(), self.header().pace);
+        let scheduling = async {
+            let stopped_by = self.schedule(errands).await?;
+            self.take_back_prepared().await.map(|()| stopped_by)
+        };
+        let working = due.map(Ok).try_for_each_concurrent(None, async |errand| match errand {
+            Errand::Turn(at) => self.take_turn(at).await,
+            Errand::Prepare(at, preparing) => self.prepare(at, preparing).await,
+        });
         let (stopped_by, ()) = tokio::select! {
-            ended = futures::future::try_join(self.schedule(starts), turns) => ended?,
+            ended = futures::future::try_join(scheduling, working) => ended?,
             never = keep_watch(&self.cluster, &pace, &self.lookout, &self.has_moved) => match never {},
             lost = self.lease.fence.lost() => return Err(lost),
         };

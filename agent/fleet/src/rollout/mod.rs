@@ -3,6 +3,7 @@
 //! A rollout is a header and its frozen targets, kept in the cluster. One Lease elects its driver, which starts each
 //! node's job when the limits allow, and counts the node as unavailable until the gate has passed after it.
 
+mod ahead;
 mod drive;
 mod gate;
 mod order;
@@ -18,6 +19,7 @@ mod window;
 mod work;
 mod workloads;
 
+pub use ahead::has_prepared;
 pub use drive::{Drive, Notice};
 pub use gate::{Check, Gate, Header as HttpHeader};
 pub use pace::{Amount, Canary, GroupLimit, Pace};

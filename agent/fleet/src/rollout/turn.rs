@@ -14,9 +14,9 @@ use super::{
     workloads::{self, Workload},
 };
 use crate::{
-    lock,
+    Observer, lock,
     nodes::{self, Summary},
-    upgrade::{Job, Record, Report, plan_rollback_within},
+    upgrade::{Job, Record, Report, Session, plan_rollback_within},
 };
 
 /// The fact that names the workloads which a job's drain moves.
@@ -42,29 +42,49 @@ impl Drive {
         }
     }
 
-    fn notes_of(&self, node: &str) -> Notes {
+    pub(super) fn notes_of(&self, node: &str) -> Notes {
         let (notice, node) = (self.notice.clone(), node.to_owned());
         Notes::new(move |text| notice(Some(&node), &format!("  {text}")))
+    }
+
+    /// The outer error ends the whole drive; the inner one says why the job could not begin.
+    pub(super) async fn with_session<T>(
+        &self,
+        job: Job,
+        observer: Observer,
+        work: impl AsyncFnOnce(&Session) -> T,
+    ) -> Result<Result<T>> {
+        let ran = match job.begin_as(&self.holder, observer).await {
+            Ok(session) => {
+                let ran = work(&session).await;
+                session.release().await;
+                Ok(ran)
+            }
+            Err(problem) => Err(problem),
+        };
+        // Whatever came of losing the Lease or the apiserver is no verdict on the node.
+        self.cluster.confirm_lease().await.map(|()| ran)
     }
 
     async fn run_job(&self, at: usize, node: &str, job: Job) -> Verdict<Report> {
         let (plan, show, notes) = (job.plan().clone(), self.show_step(at), self.notes_of(node));
         let untouched = if job.progress().steps.is_empty() { Stage::Refused } else { Stage::Failed };
+        let (ahead, has_moved) = (self.ahead.clone(), self.has_moved.clone());
         let observer = move |change: &Change| match change {
-            Change::StepStarted { step } => show(plan.label(step)),
+            Change::StepStarted { step } => {
+                if step == "cordon" {
+                    lock(&ahead).out_of_service.insert(at);
+                    has_moved.notify_one();
+                }
+                show(plan.label(step));
+            }
             Change::Note { text, .. } => notes.say(text),
             _ => {}
         };
-        let ran = match job.begin_as(&self.holder, Arc::new(observer)).await {
-            Ok(session) => {
-                let ran = session.run_and_keep_record().await;
-                session.release().await;
-                ran.map_err(|problem| (Stage::Failed, problem.state("its job is unfinished")))
-            }
+        Ok(match self.with_session(job, Arc::new(observer), Session::run_and_keep_record).await? {
+            Ok(ran) => ran.map_err(|problem| (Stage::Failed, problem.state("its job is unfinished"))),
             Err(problem) => Err((untouched, problem)),
-        };
-        // Whatever came of losing the Lease or the apiserver is no verdict on the node.
-        self.cluster.confirm_lease().await.map(|()| ran)
+        })
     }
 
     /// Returns why not, if the workloads are not back or a check does not pass within `limit`.
@@ -128,6 +148,7 @@ impl Drive {
     /// `None` if there turns out to be nothing to do.
     async fn do_job(&self, at: usize, node: &str) -> Verdict<Option<Plan>> {
         self.show_step(at)("Check the node again".into());
+        self.finish_preparing(at).await;
         let planned = async {
             let mut job = self.work.plan(&self.cluster, &self.agents, node, &self.setting).await?;
             if job.plan().step("drain").is_some() {
@@ -189,6 +210,7 @@ impl Drive {
 
     pub(super) async fn end_turn(&self, at: usize, stage: Stage, problem: Option<Problem>) -> Result<()> {
         let ended = Some(Timestamp::now());
+        lock(&self.ahead).out_of_service.remove(&at);
         self.update(&[at], |target| {
             *target = Target { stage, problem: problem.clone(), ended, step: None, ..target.clone() }
         })

@@ -26,7 +26,7 @@ pub struct Job {
     pub(super) agents: Agents,
     pub(super) record: Record,
     /// The attempt that was stored when this was planned.
-    found: Option<String>,
+    pub(super) found: Option<String>,
     pub(super) backups: Option<PathBuf>,
 }
 
@@ -43,7 +43,7 @@ pub struct Driver {
 
 /// A job whose Lease is held.
 pub struct Session {
-    driver: Driver,
+    pub(super) driver: Driver,
     lease: Lease,
 }
 
@@ -69,7 +69,7 @@ impl Job {
         Self::new(cluster, agents, record.clone(), Some(&record))
     }
 
-    /// Kept with a plan that has not begun, for whoever finishes it.
+    /// Kept with the plan, for whoever finishes it. The first value stays.
     pub(crate) fn note_fact(&mut self, name: &str, value: String) {
         self.record.plan.facts.entry(name.into()).or_insert(value);
     }
@@ -116,8 +116,10 @@ impl Job {
             return Err(problem.remedy("run the same command again"));
         }
         let epoch = stored.as_ref().map_or(0, |stored| stored.epoch) + 1;
-        let record =
+        let facts = self.record.plan.facts.clone();
+        let mut record =
             Record { epoch, ..stored.filter(|stored| stored.attempt == self.record.attempt).unwrap_or(self.record) };
+        record.plan.facts.extend(facts);
         let (agent, claim) =
             (self.agents.client(&node, record.before.address.as_deref())?, Claim { rollout: record.id.clone(), epoch });
         let record = Arc::new(StoredRecord::new(cluster.clone(), record, resource_version.flatten(), observer));
@@ -158,25 +160,30 @@ impl Session {
     /// For a rollout, whose next driver must find out how the job ended.
     pub(crate) async fn run_and_keep_record(&self) -> Result<Report> {
         let Driver { cluster, node, record, .. } = &self.driver;
-        let Record { plan, before, goal, events, .. } = record.get().await;
+        let stored = record.get().await;
+        let beginning = if stored.events.is_empty() || stored.is_ahead_of_its_turn() { "Started" } else { "Resumed" };
+        let Record { plan, before, goal, .. } = stored;
         let verb = plan.facts.get(CHORE).and_then(|chore| chore.split(' ').next()?.split_at_checked(1));
         let kind = match verb {
             Some((initial, rest)) => initial.to_uppercase() + rest,
             None => if goal.is_some() { "Upgrade" } else { "Rollback" }.into(),
         };
         let text = format!("{}, by {}", plan.title, self.driver.agents.identity.principal.name);
-        let beginning = if events.is_empty() { "Started" } else { "Resumed" };
         cluster.announce(node, &format!("{kind}{beginning}"), &text, None).await;
-        let progress = tokio::select! {
-            progress = nodeagent_engine::run(&plan, self.journal(), &self.driver) => progress?,
-            lost = self.lease.fence.lost() => return Err(lost),
-        };
+        let progress = self.while_held(nodeagent_engine::run(&plan, self.journal(), &self.driver)).await?;
         cluster.announce(node, &format!("{kind}{:?}", progress.state), &text, progress.problem.as_ref()).await;
         let after = cluster.get::<Node>(&cluster.all(), node).await?.as_ref().map(Summary::of);
         let began = progress.step("cordon").map(|step| step.started);
         let ended = progress.step("uncordon").or(progress.step("undo:uncordon")).and_then(|step| step.ended);
         let cordoned_seconds = began.zip(ended).map(|(began, ended)| ended.duration_since(began).as_secs_f64());
         Ok(Report { plan, progress, before, after, cordoned_seconds })
+    }
+
+    pub(super) async fn while_held<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        tokio::select! {
+            outcome = work => outcome,
+            lost = self.lease.fence.lost() => Err(lost),
+        }
     }
 
     /// Lets the next driver start at once.

@@ -13,6 +13,8 @@ pub(super) const INHERITED: &str = "follows_failed_attempt";
 
 /// The fact that says which chore a plan is, such as `reboot` or `restart kubelet`.
 pub(super) const CHORE: &str = "chore";
+/// A fact of plans that a rollout began before the node's turn.
+pub(super) const AHEAD: &str = "prepared_ahead";
 
 pub(super) enum Found {
     Unfinished(Box<Job>),

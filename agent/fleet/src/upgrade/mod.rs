@@ -4,6 +4,7 @@
 //! that the same command, from any machine, finds the job again and finishes it.
 
 mod add;
+mod ahead;
 mod care;
 mod chore;
 mod control_plane;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use k8s_openapi::api::core::v1::Node;
+use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::{
     ResourceExt,
     api::{DeleteParams, PostParams, Preconditions},
@@ -14,13 +14,17 @@ use serde_json::json;
 
 use super::{CALLS, DONE};
 use crate::{
-    cordon, drain, marks,
+    cordon,
+    drain::{self, rules::full_name, stranded},
+    marks,
     nodes::Summary,
     upgrade::{Driver, earlier::INHERITED, record::essentials},
 };
 
 /// Tells a Node that we created from one that a restarted kubelet registered bare.
 const RECREATED_BY: &str = "nodeagent/recreated-by";
+/// In a drain's output.
+const CONTROLLERS: &str = "controllers";
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -56,7 +60,7 @@ impl Action for Cordon {
 }
 
 impl Driver {
-    pub(super) async fn drain(&self, options: &drain::Options, notes: &Notes) -> Result<Vec<String>> {
+    pub(super) async fn drain(&self, options: &drain::Options, notes: &Notes) -> Result<Vec<Pod>> {
         drain::drain_as(&self.cluster, &self.node, &self.claim.rollout, options, notes).await
     }
 
@@ -130,7 +134,10 @@ impl Action for Drain {
 
     async fn run(&self, driver: &Driver, notes: &Notes) -> StepResult {
         match driver.drain(&self.options, notes).await {
-            Ok(removed) => Ok(json!({"pods": removed})),
+            Ok(removed) => {
+                let names: Vec<_> = removed.iter().map(full_name).collect();
+                Ok(json!({"pods": names, CONTROLLERS: stranded::controllers(&removed)}))
+            }
             Err(problem) => {
                 if !matches!(problem.code, Code::Unreachable | Code::Superseded) {
                     driver.put_back_untouched().await?;
@@ -250,7 +257,7 @@ impl Action for Uncordon {
         CALLS
     }
 
-    async fn run(&self, Driver { cluster, node, claim, .. }: &Driver, _: &Notes) -> StepResult {
+    async fn run(&self, Driver { cluster, node, claim, record, .. }: &Driver, notes: &Notes) -> StepResult {
         cordon::put_back(cluster, node, &claim.rollout).await?;
         let unmark = |node: &Node| {
             node.annotations()
@@ -258,6 +265,12 @@ impl Action for Uncordon {
                 .then(|| json!({"metadata": {"annotations": {RECREATED_BY: null}}}))
         };
         cordon::edit(cluster, node, unmark).await?;
+        let moved = record.get().await.progress().step(Drain::NAME).map(|drain| drain.output[CONTROLLERS].clone());
+        let moved = moved.and_then(|moved| serde_json::from_value(moved).ok()).unwrap_or_default();
+        // It only saves seconds, and must not undo an upgrade.
+        if let Err(problem) = stranded::renew(cluster, node, &moved, notes).await {
+            notes.say(format!("pods that wait for this node are left to the scheduler: {problem}"));
+        }
         DONE
     }
 }

@@ -99,7 +99,14 @@ impl Verify {
 
     async fn check(&self, driver: &Driver, node: Option<&Node>, pods: &[Pod], probe_name: &str) -> Result<()> {
         let host = driver.agent.status().await?;
-        self.check_heartbeat(node, &host)?;
+        let heartbeat = self.check_heartbeat(node, &host);
+        // The probe pod starts while the heartbeat is on its way, but not into a network that would fail it.
+        let can_start_pods = node.is_some()
+            && host.service(Unit::Kubelet).is_some_and(|kubelet| kubelet.since.is_some())
+            && host.runtime.as_ref().is_some_and(|runtime| runtime.network_ready);
+        if !can_start_pods {
+            heartbeat.clone()?;
+        }
         let probe = async {
             match &self.probe {
                 Some(probe) => probe.check(driver, probe_name, pods, &host).await,
@@ -107,7 +114,7 @@ impl Verify {
             }
         };
         let (daemonsets, probe) = tokio::join!(self.check_daemonsets(driver, pods), probe);
-        daemonsets.and(probe)
+        heartbeat.and(daemonsets).and(probe)
     }
 
     async fn wait(&self, driver: &Driver, probe_name: &str, notes: &Notes) -> StepResult {

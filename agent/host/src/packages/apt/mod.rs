@@ -78,9 +78,12 @@ async fn save_into(dir: &Path, staged: &Path, also: &[&str], repositories: Vec<(
     let names: Vec<_> = staged.iter().map(|deb| &*deb.name).chain(also.iter().copied()).collect();
     let mut packages = dpkg::query(&names).await?;
     packages.dedup();
-    for package in packages.iter().filter(|package| package.intact) {
-        repack(&package.name, dir).await?;
-    }
+    let intact = packages.iter().filter(|package| package.intact);
+    // All end before an error is returned, so that none still writes while a retry clears the directory.
+    futures::future::join_all(intact.map(|package| repack(&package.name, dir)))
+        .await
+        .into_iter()
+        .collect::<Result<()>>()?;
     files::write(
         &dir.join("packages.json"),
         json!(Saved { version: SAVED_VERSION, packages, repositories }).to_string(),

@@ -1,0 +1,132 @@
+//! Replacement pods that a drain has left with nowhere to go. Each failed try doubles the scheduler's wait, up to ten
+//! seconds, and an uncordon does not cut that short. A new pod is placed at once.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use k8s_openapi::api::core::v1::{Node, Pod};
+use kube::{
+    ResourceExt,
+    api::{DeleteParams, EvictParams, ListParams, Preconditions},
+};
+use nodeagent_engine::Notes;
+use nodeagent_proto::Result;
+
+use super::rules::{controller, full_name};
+use crate::{Cluster, nodes, placement};
+
+const CORDON_TAINT: &str = "node.kubernetes.io/unschedulable";
+
+/// By namespace, the uids of the controllers whose pods a drain removed.
+pub type Controllers = BTreeMap<String, BTreeSet<String>>;
+
+/// Only kinds that replace a pod for free: a Job would count it as a failure.
+fn controller_uid(pod: &Pod) -> Option<&String> {
+    controller(pod).filter(|owner| ["ReplicaSet", "StatefulSet"].contains(&&*owner.kind)).map(|owner| &owner.uid)
+}
+
+pub fn controllers(removed: &[Pod]) -> Controllers {
+    let mut all = Controllers::new();
+    for (namespace, uid) in removed.iter().filter_map(|pod| pod.namespace().zip(controller_uid(pod))) {
+        all.entry(namespace).or_default().insert(uid.clone());
+    }
+    all
+}
+
+fn waits_for(node: &Node, pod: &Pod, controllers: &BTreeSet<String>) -> bool {
+    let (Some(spec), Some(status)) = (&pod.spec, &pod.status) else { return false };
+    let mut conditions = status.conditions.iter().flatten();
+    controller_uid(pod).is_some_and(|uid| controllers.contains(uid))
+        && spec.node_name.is_none()
+        && pod.metadata.deletion_timestamp.is_none()
+        // A nominated pod has already had others preempted for it.
+        && status.nominated_node_name.is_none()
+        && conditions.any(|found| found.type_ == "PodScheduled" && found.reason.as_deref() == Some("Unschedulable"))
+        && placement::admits(node, spec, |taint| taint != CORDON_TAINT)
+}
+
+/// A controller lifts the cordon's taint a moment after the cordon, and a pod made before that would wait again.
+async fn is_open(cluster: &Cluster, name: &str) -> Result<bool> {
+    for _ in 0..40 {
+        let spec = nodes::get(cluster, name).await?.spec.unwrap_or_default();
+        if spec.unschedulable == Some(true) {
+            break;
+        }
+        if spec.taints.iter().flatten().all(|taint| taint.key != CORDON_TAINT) {
+            return Ok(true);
+        }
+        tokio::time::sleep(Duration::from_millis(25)).await;
+    }
+    Ok(false)
+}
+
+/// Has these controllers make afresh their pods that wait for this node, and that have never run anywhere.
+pub async fn renew(cluster: &Cluster, name: &str, controllers: &Controllers, notes: &Notes) -> Result<()> {
+    for (namespace, uids) in controllers {
+        let api = cluster.within::<Pod>(namespace);
+        // From the apiserver's cache, which spares etcd. The precondition makes up for its age.
+        let unbound = cluster.list(&api, ListParams::default().fields("spec.nodeName=").match_any()).await?;
+        if unbound.is_empty() {
+            continue;
+        }
+        let node = nodes::get(cluster, name).await?;
+        for pod in unbound.iter().filter(|pod| waits_for(&node, pod, uids)) {
+            if !is_open(cluster, name).await? {
+                return Ok(());
+            }
+            let unchanged = Preconditions { uid: pod.uid(), resource_version: pod.resource_version() };
+            let delete_options = Some(DeleteParams::default().preconditions(unchanged));
+            let (pod_name, options) = (pod.name_any(), EvictParams { delete_options, ..EvictParams::default() });
+            // Asked once: whatever refuses it, the pod is placed a little later all the same.
+            let request = || async { Ok(api.evict(&pod_name, &options).await.is_ok()) };
+            if cluster.write(request).await?.unwrap_or(false) {
+                notes.say(format!("{} was waiting for this node, and is made afresh to start sooner", full_name(pod)));
+            }
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn is_renewed(change: Value) -> bool {
+        let owner =
+            json!({"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "web", "uid": "moved", "controller": true});
+        let mut pod = json!({
+            "metadata": {"name": "web-1", "namespace": "shop", "ownerReferences": [owner]},
+            "spec": {"containers": [], "nodeSelector": {"disk": "fast"}},
+            "status": {"conditions": [{"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}]},
+        });
+        let moved = controllers(&[serde_json::from_value(pod.clone()).unwrap()]);
+        for (pointer, value) in change.as_object().unwrap() {
+            let (parent, key) = pointer.rsplit_once('/').unwrap();
+            pod.pointer_mut(parent).unwrap()[key] = value.clone();
+        }
+        let taints = json!([{"key": CORDON_TAINT, "effect": "NoSchedule"}]);
+        let node = json!({"metadata": {"name": "w1", "labels": {"disk": "fast"}}, "spec": {"taints": taints}});
+        waits_for(&serde_json::from_value(node).unwrap(), &serde_json::from_value(pod).unwrap(), &moved["shop"])
+    }
+
+    #[test]
+    fn only_a_moved_workloads_pod_that_the_scheduler_gave_up_on_is_renewed() {
+        assert!(is_renewed(json!({})));
+        for change in [
+            json!({"/metadata/ownerReferences/0/uid": "another"}),
+            json!({"/metadata/ownerReferences/0/kind": "Job"}),
+            json!({"/metadata/ownerReferences": []}),
+            json!({"/spec/nodeName": "w2"}),
+            json!({"/spec/nodeSelector/disk": "slow"}),
+            json!({"/status/nominatedNodeName": "w2"}),
+            json!({"/status/conditions/0/reason": "SchedulingGated"}),
+            json!({"/status/conditions": []}),
+        ] {
+            assert!(!is_renewed(change.clone()), "{change}");
+        }
+    }
+}
