@@ -2,9 +2,12 @@
 
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
+mod ahead;
 mod api;
+mod busy_apiserver;
 mod cluster_plans;
 mod doctor;
+mod fleet;
 mod formats;
 mod host_plans;
 mod limits;

@@ -1,151 +1,21 @@
 //! Rollouts over real agents on simulated machines: their limits, their gate, and steering or killing their driver.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use nodeagent_fleet::{
-    Agents, Cluster,
-    rollout::{self, Check, Gate, Local, Pace, Phase, Planned, Request, Rollout, Selection, Stage, Work},
+    rollout::{self, Check, Gate, Local, Pace, Phase, Request, Selection, Stage, Work},
     upgrade::{Chore, plan_rollback},
 };
-use nodeagent_pki::{Authority, Role};
-use nodeagent_proto::{Code, Result, State};
-use nodeagent_tests::simulated::{RunningAgent, SimulatedCluster, SimulatedMachine};
+use nodeagent_proto::{Code, State};
 use serde_json::{Value, json};
-use tokio::sync::Notify;
 
-use crate::cluster_plans::options;
+use crate::{
+    cluster_plans::options,
+    fleet::{Fleet, drive, gated, kill, pace, reboot, stages, upgrade},
+};
 
 const NO_BALANCERS: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
 const NO_SCALE_DOWN: &str = "cluster-autoscaler.kubernetes.io/scale-down-disabled";
-
-struct Fleet {
-    objects: Arc<SimulatedCluster>,
-    workers: Vec<Arc<SimulatedMachine>>,
-    cluster: Cluster,
-    agents: Agents,
-    running: Vec<RunningAgent>,
-}
-
-fn upgrade() -> Work {
-    Work::Upgrade { options: options("in-place"), overrides: Default::default(), refresh_daemonsets: false }
-}
-
-fn reboot() -> Work {
-    let chore = Chore::Reboot { if_required: false, seconds: 20, ignore_findings: Vec::new() };
-    Work::Chore { chore, care: options("").care, refresh_daemonsets: false }
-}
-
-fn pace(settings: Value) -> Pace {
-    serde_json::from_value(settings).unwrap()
-}
-
-fn gated(command: &str) -> Local {
-    Local { gate: Gate(vec![Check::Command(command.into())]), ..Local::default() }
-}
-
-fn stages(rollout: &Rollout) -> String {
-    let stages: BTreeSet<_> =
-        rollout.targets.iter().map(|target| format!("{} {}", target.name, target.stage)).collect();
-    stages.into_iter().collect::<Vec<_>>().join(", ")
-}
-
-impl Fleet {
-    /// Workers `w1` and on at 1.31.4, the odd ones in zone `1` and the even ones in zone `0`.
-    async fn of(workers: usize) -> Self {
-        let (objects, authority) = (SimulatedCluster::new(), Authority::generate().unwrap());
-        let mut machines = vec![SimulatedMachine::control_plane("cp", "1.32.3", &objects)];
-        for number in 1..=workers {
-            let name = format!("w{number}");
-            machines.push(SimulatedMachine::worker(&name, "1.31.4", &objects));
-            objects.apply("nodes", json!({"metadata": {"name": name, "labels": {"zone": (number % 2).to_string()}}}));
-        }
-        let (mut running, mut addresses) = (Vec::new(), BTreeMap::new());
-        for machine in &machines {
-            let agent = RunningAgent::start(machine, &authority).await;
-            addresses.insert(machine.name.clone(), agent.address.clone());
-            running.push(agent);
-        }
-        let agents =
-            Agents { identity: authority.issue_user("tester", Role::Operator, 1).unwrap(), addresses, proxy: None };
-        Self { cluster: objects.serve().await.0, objects, workers: machines.split_off(1), agents, running }
-    }
-
-    async fn plan(&self, work: Work, pace: Pace, local: Local) -> Result<Planned> {
-        rollout::plan(
-            &self.cluster,
-            &self.agents,
-            Request { selection: Selection::Labels("zone".into()), work, pace, local },
-        )
-        .await
-    }
-
-    async fn run(&self, work: Work, pace: Pace, local: Local) -> Rollout {
-        drive(self.plan(work, pace, local).await.unwrap(), |_| false, async |_| ()).await.unwrap()
-    }
-
-    /// The sets of nodes that were cordoned together.
-    fn cordoned_together(&self) -> BTreeSet<Vec<String>> {
-        let mut cordoned = BTreeSet::new();
-        let after = |node: Value| {
-            let name = node["metadata"]["name"].as_str().unwrap().to_owned();
-            cordoned.remove(&name);
-            cordoned.extend((node["spec"]["unschedulable"] == true).then_some(name));
-            cordoned.iter().cloned().collect::<Vec<_>>()
-        };
-        self.objects.history("nodes").into_iter().map(after).filter(|names| !names.is_empty()).collect()
-    }
-
-    fn reboots(&self) -> Vec<u32> {
-        self.workers.iter().map(|worker| worker.parts().reboots).collect()
-    }
-}
-
-/// Drives to the end, and does `meanwhile` once the driver has said something that `is_cue`.
-async fn drive(
-    planned: Planned,
-    is_cue: impl Fn(&str) -> bool + Send + Sync + 'static,
-    meanwhile: impl AsyncFnOnce(&str),
-) -> Result<Rollout> {
-    let (cue, id) = (Arc::new(Notify::new()), planned.rollout.header.id.clone());
-    let prompter = cue.clone();
-    let drive = planned
-        .begin(Arc::new(move |_, text| {
-            if is_cue(text) {
-                prompter.notify_one()
-            }
-        }))
-        .await?;
-    let beside = async {
-        cue.notified().await;
-        meanwhile(&id).await;
-        std::future::pending().await
-    };
-    let ended = tokio::select! { ended = drive.run() => ended, never = beside => never };
-    drive.release().await;
-    ended
-}
-
-/// Drops the driver as it says something that `is_cue`. Says whether it got that far.
-async fn kill(planned: Planned, is_cue: impl Fn(&str) -> bool + Send + Sync + 'static) -> bool {
-    let cue = Arc::new(Notify::new());
-    let prompter = cue.clone();
-    let drive = planned
-        .begin(Arc::new(move |_, text| {
-            if is_cue(text) {
-                prompter.notify_one()
-            }
-        }))
-        .await
-        .unwrap();
-    let was_killed = tokio::select! { biased; () = cue.notified() => true, _ = drive.run() => false };
-    // That spares the next driver ten seconds. The node's Lease is left as a crash leaves it.
-    drive.release().await;
-    was_killed
-}
 
 #[tokio::test(flavor = "multi_thread")]
 async fn the_limits_are_used_and_never_passed_and_a_rerun_does_nothing() {
@@ -256,14 +126,6 @@ async fn nodes_that_only_have_etcd_go_one_at_a_time() {
     let ended =
         fleet.run(reboot(), pace(json!({"max_unavailable": "2", "balancer_seconds": 1})), Local::default()).await;
     assert_eq!((ended.outcome(), fleet.cordoned_together().iter().map(Vec::len).max()), (Ok(()), Some(1)));
-}
-
-#[tokio::test(flavor = "multi_thread")]
-async fn the_denials_of_an_apiserver_that_is_starting_are_waited_out() {
-    let fleet = Fleet::of(2).await;
-    let planned = fleet.plan(reboot(), Pace::default(), Local::default()).await.unwrap();
-    let ended = drive(planned, |text| text.contains("Reboot"), async |_| fleet.objects.restart_apiserver()).await;
-    assert_eq!(stages(&ended.unwrap()), "w1 done, w2 done");
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -1,4 +1,4 @@
-//! Just enough of an apiserver for an upgrade: reads, lists, watches, and writes by compare-and-swap.
+//! Just enough of an apiserver for an upgrade: reads, paged lists, watches, and writes by compare-and-swap.
 
 use std::{collections::HashMap, convert::Infallible, sync::Arc};
 
@@ -13,7 +13,10 @@ use nodeagent_fleet::Cluster;
 use serde_json::{Value, json};
 use tokio::{net::TcpListener, task::JoinHandle};
 
-use super::{SimulatedCluster, cluster::Objects};
+use super::{
+    SimulatedCluster,
+    cluster::{COMPACTED, Objects},
+};
 
 type Parameters = HashMap<String, String>;
 
@@ -30,19 +33,39 @@ fn is_selected(object: &Value, parameters: &Parameters) -> bool {
 
 fn watch(cluster: Arc<SimulatedCluster>, resource: String, parameters: Parameters) -> Body {
     let seen: usize = parameters.get("resourceVersion").and_then(|version| version.parse().ok()).unwrap_or(0);
-    Body::from_stream(futures::stream::unfold((cluster.changed.subscribe(), seen), move |(mut changes, seen)| {
+    Body::from_stream(futures::stream::unfold(Some((cluster.changed.subscribe(), seen)), move |open| {
         let (cluster, resource, parameters) = (cluster.clone(), resource.clone(), parameters.clone());
         async move {
+            let (mut changes, seen) = open?;
             loop {
                 if let Some((kind, event)) = cluster.look(|objects| objects.history.get(seen).cloned()) {
-                    let is_due = kind == resource && is_selected(&event["object"], &parameters);
+                    let is_due = kind == COMPACTED || kind == resource && is_selected(&event["object"], &parameters);
                     let line = if is_due { format!("{event}\n") } else { String::new() };
-                    return Some((Ok::<_, Infallible>(line), (changes, seen + 1)));
+                    return Some((Ok::<_, Infallible>(line), (kind != COMPACTED).then_some((changes, seen + 1))));
                 }
                 changes.changed().await.ok()?;
             }
         }
     }))
+}
+
+/// Counts one off, if any is left.
+fn take_one(left: &mut u32) -> bool {
+    left.checked_sub(1).map(|fewer| *left = fewer).is_some()
+}
+
+fn list(objects: &mut Objects, resource: &str, parameters: &Parameters) -> Result<Value, StatusCode> {
+    let number = |name: &str| parameters.get(name).and_then(|text| text.parse::<usize>().ok());
+    if number("continue").is_some() && take_one(&mut objects.expired_pages) {
+        return Err(StatusCode::GONE);
+    }
+    let skipped = number("continue").unwrap_or(0);
+    let selected = objects.all.iter().filter(|((kind, _), object)| kind == resource && is_selected(object, parameters));
+    let mut rest = selected.map(|(_, object)| object).skip(skipped);
+    let items: Vec<_> = rest.by_ref().take(number("limit").unwrap_or(usize::MAX)).collect();
+    let next = rest.next().map(|_| (skipped + items.len()).to_string());
+    objects.longest_list = objects.longest_list.max(items.len());
+    Ok(json!({"metadata": {"resourceVersion": objects.history.len().to_string(), "continue": next}, "items": items}))
 }
 
 fn change(
@@ -82,9 +105,11 @@ async fn answer(
     Query(parameters): Query<Parameters>,
     body: Bytes,
 ) -> Response {
-    if let Some(left) = cluster.look(|objects| objects.denials.checked_sub(1)) {
-        cluster.edit(|objects| objects.denials = left);
+    if cluster.edit(|objects| take_one(&mut objects.denials)) {
         return failure(StatusCode::FORBIDDEN);
+    }
+    if cluster.edit(|objects| take_one(&mut objects.throttled)) {
+        return failure(StatusCode::TOO_MANY_REQUESTS);
     }
     let words: Vec<_> = uri.path().split('/').skip_while(|word| *word != "v1").skip(1).collect();
     let (resource, name) = match words[..] {
@@ -96,12 +121,7 @@ async fn answer(
         (&Method::GET, None) if parameters.contains_key("watch") => {
             return watch(cluster, resource.into(), parameters).into_response();
         }
-        (&Method::GET, None) => Ok(cluster.look(|objects| {
-            let items =
-                objects.all.iter().filter(|((kind, _), object)| kind == resource && is_selected(object, &parameters));
-            let items: Vec<_> = items.map(|(_, object)| object).collect();
-            json!({"metadata": {"resourceVersion": objects.history.len().to_string()}, "items": items})
-        })),
+        (&Method::GET, None) => cluster.edit(|objects| list(objects, resource, &parameters)),
         _ if parameters.contains_key("dryRun") => Ok(serde_json::from_slice(&body).unwrap_or_default()),
         _ => cluster.edit(|objects| {
             change(objects, &method, resource, name, serde_json::from_slice(&body).unwrap_or_default())
@@ -110,13 +130,44 @@ async fn answer(
     outcome.map_or_else(failure, |object| Json(object).into_response())
 }
 
-fn failure(code: StatusCode) -> Response {
+fn status(code: StatusCode) -> Value {
     let reason = code.canonical_reason().unwrap_or_default().replace(' ', "");
-    (code, Json(json!({"kind": "Status", "status": "Failure", "code": code.as_u16(), "reason": reason})))
-        .into_response()
+    json!({"kind": "Status", "status": "Failure", "code": code.as_u16(), "reason": reason})
+}
+
+fn failure(code: StatusCode) -> Response {
+    (code, Json(status(code))).into_response()
 }
 
 impl SimulatedCluster {
+    pub fn restart_apiserver(&self) {
+        self.edit(|objects| objects.denials = 12);
+    }
+
+    pub fn throttle(&self, requests: u32) {
+        self.edit(|objects| objects.throttled = requests);
+    }
+
+    pub fn expire_next_page(&self) {
+        self.edit(|objects| objects.expired_pages = 1);
+    }
+
+    pub fn refusals_to_come(&self) -> u32 {
+        self.look(|objects| objects.denials + objects.throttled + objects.expired_pages)
+    }
+
+    pub fn longest_list(&self) -> usize {
+        self.look(|objects| objects.longest_list)
+    }
+
+    /// Makes the change just after every open watch has expired.
+    pub fn apply_unseen(&self, resource: &str, patch: Value) {
+        self.edit(|objects| {
+            objects.history.push((COMPACTED.into(), json!({"type": "ERROR", "object": status(StatusCode::GONE)})));
+            objects.apply(resource, &patch);
+        });
+    }
+
     /// Serves on loopback until the task is aborted.
     pub async fn serve(self: &Arc<Self>) -> (Cluster, JoinHandle<()>) {
         let listener = TcpListener::bind("127.0.0.1:0").await.expect("listening on loopback");

@@ -17,6 +17,9 @@ use crate::exhaust::Observation;
 
 const HASH: &str = "controller-revision-hash";
 
+/// In the history in place of a resource: every watch that gets this far has expired.
+pub(super) const COMPACTED: &str = "compacted";
+
 /// Resource and name. Names do not clash across namespaces here.
 pub(super) type Key = (String, String);
 
@@ -27,6 +30,12 @@ pub(super) struct Objects {
     pub history: Vec<(String, Value)>,
     /// How many more requests are denied, as by an apiserver that is starting.
     pub denials: u32,
+    /// How many more get a 429.
+    pub throttled: u32,
+    /// How many more requests for a further page find that it has expired.
+    pub expired_pages: u32,
+    /// The most objects that one answer has had.
+    pub longest_list: usize,
     /// With the boot id of each.
     kubelets: BTreeMap<String, (Version, String)>,
 }
@@ -74,6 +83,13 @@ impl Objects {
         object
     }
 
+    pub fn apply(&mut self, resource: &str, patch: &Value) {
+        let found = self.all.get(&key(resource, patch["metadata"]["name"].as_str().unwrap_or_default()));
+        let mut object = found.cloned().unwrap_or_default();
+        json_patch::merge(&mut object, patch);
+        self.put(resource, object);
+    }
+
     pub fn remove(&mut self, key: &Key) {
         if let Some(object) = self.all.remove(key) {
             self.history.push((key.0.clone(), json!({"type": "DELETED", "object": object})));
@@ -119,12 +135,7 @@ impl SimulatedCluster {
 
     /// Creates the object, or merges this into it.
     pub fn apply(&self, resource: &str, patch: Value) {
-        self.edit(|objects| {
-            let found = objects.all.get(&key(resource, patch["metadata"]["name"].as_str().unwrap_or_default()));
-            let mut object = found.cloned().unwrap_or_default();
-            json_patch::merge(&mut object, &patch);
-            objects.put(resource, object);
-        });
+        self.edit(|objects| objects.apply(resource, &patch));
     }
 
     /// A kubelet that starts registers a bare Node if there is none. One that stops leaves its Node Ready.
@@ -151,10 +162,6 @@ impl SimulatedCluster {
         for node in nodes {
             self.apply("pods", json!({"metadata": owned(&format!("agent-{node}"), "old"), "spec": {"nodeName": node, "containers": []}}));
         }
-    }
-
-    pub fn restart_apiserver(&self) {
-        self.edit(|objects| objects.denials = 12);
     }
 
     /// The machine goes away, and the cluster notices.

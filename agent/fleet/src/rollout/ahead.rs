@@ -99,7 +99,7 @@ impl Drive {
     }
 
     async fn take_back_each(&self, places: &[usize]) -> Result<()> {
-        for_each(places, AT_ONCE, async |at| self.take_back(*at).await).await.into_iter().collect()
+        for_each(places, AT_ONCE, async |at| Box::pin(self.take_back(*at)).await).await.into_iter().collect()
     }
 
     pub(super) async fn take_back_prepared(&self) -> Result<()> {

@@ -343,8 +343,8 @@ impl Drive {
             self.take_back_prepared().await.map(|()| stopped_by)
         };
         let working = due.map(Ok).try_for_each_concurrent(None, async |errand| match errand {
-            Errand::Turn(at) => self.take_turn(at).await,
-            Errand::Prepare(at, preparing) => self.prepare(at, preparing).await,
+            Errand::Turn(at) => Box::pin(self.take_turn(at)).await,
+            Errand::Prepare(at, preparing) => Box::pin(self.prepare(at, preparing)).await,
         });
         let (stopped_by, ()) = tokio::select! {
             ended = futures::future::try_join(scheduling, working) => ended?,

@@ -54,9 +54,10 @@ impl Drive {
         observer: Observer,
         work: impl AsyncFnOnce(&Session) -> T,
     ) -> Result<Result<T>> {
-        let ran = match job.begin_as(&self.holder, observer).await {
+        let ran = match Box::pin(job.begin_as(&self.holder, observer)).await {
             Ok(session) => {
-                let ran = work(&session).await;
+                // On the heap, or a thread's usual 2 MiB of stack would not do for a debug build.
+                let ran = Box::pin(work(&session)).await;
                 session.release().await;
                 Ok(ran)
             }
@@ -188,8 +189,8 @@ impl Drive {
     async fn roll_back(&self, at: usize, node: &str, why: Problem) -> Result<()> {
         Record::forget_spent(&self.cluster, node).await?;
         let Some(options) = self.work.upgrade() else { return self.end_turn(at, Stage::Failed, Some(why)).await };
-        let outcome = match plan_rollback_within(&self.cluster, &self.agents, node, &options.care, &self.setting).await
-        {
+        let planned = plan_rollback_within(&self.cluster, &self.agents, node, &options.care, &self.setting);
+        let outcome = match Box::pin(planned).await {
             Ok(job) if job.plan().steps.is_empty() => Ok(()),
             Ok(job) => {
                 self.run_job(at, node, job).await?.map_err(|(_, problem)| problem).and_then(|report| report.outcome())

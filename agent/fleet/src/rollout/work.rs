@@ -87,11 +87,11 @@ impl Work {
                     refresh_daemonsets: *refresh_daemonsets,
                     ..setting.clone()
                 };
-                plan_upgrade_within(cluster, agents, node, options, &setting).await
+                Box::pin(plan_upgrade_within(cluster, agents, node, options, &setting)).await
             }
             Self::Chore { chore, care, refresh_daemonsets } => {
                 let setting = Setting { refresh_daemonsets: *refresh_daemonsets, ..setting.clone() };
-                plan_chore(cluster, agents, node, chore, care, &setting).await
+                Box::pin(plan_chore(cluster, agents, node, chore, care, &setting)).await
             }
         }
     }

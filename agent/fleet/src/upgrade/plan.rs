@@ -71,7 +71,7 @@ pub async fn plan_upgrade_within(
                 Record::draft(&node, Some(options.goal.clone()), earlier.as_ref()),
                 earlier.as_ref(),
             );
-            plan_afresh(job, &node, earlier, options, setting).await?
+            Box::pin(plan_afresh(job, &node, earlier, options, setting)).await?
         }
     };
     job.backups = setting.backups.clone();
