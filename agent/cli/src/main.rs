@@ -10,7 +10,7 @@ mod ui;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::FromArgMatches;
 
 /// Windows gives the main thread 1 MiB, which the commands' futures outgrow.
 const STACK_BYTES: usize = 8 << 20;
@@ -27,7 +27,9 @@ fn main() -> ExitCode {
 fn run() -> ExitCode {
     let words: Vec<_> = std::env::args_os().collect();
     let cli = match args::expand(words.clone()) {
-        Ok(words) => args::Cli::parse_from(words),
+        Ok(words) => {
+            args::Cli::from_arg_matches(&args::command().get_matches_from(words)).unwrap_or_else(|error| error.exit())
+        }
         Err(problem) => return ui::Ui::new(args::format_of(&words)).finish(Err(failure::Failure::refused(problem))),
     };
     let ui = ui::Ui::new(cli.global.output);

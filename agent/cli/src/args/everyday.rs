@@ -46,7 +46,6 @@ pub struct Edit {
 #[derive(Subcommand)]
 pub enum DaemonSetsCommand {
     /// Compare each pod's revision with its DaemonSet's, and advise on strategies. Exits 4 on drift
-    #[command(after_help = "Examples: nodeagent daemonsets status; nodeagent daemonsets status kube-system/cilium")]
     Status {
         /// [default: all]
         #[arg(value_name = "NAMESPACE/NAME")]
@@ -56,7 +55,6 @@ pub enum DaemonSetsCommand {
         namespace: Option<String>,
     },
     /// Replace outdated pods node by node, as a rollout
-    #[command(after_help = "Example: nodeagent daemonsets roll kube-system/cilium --drain --canary")]
     Roll(Box<Roll>),
 }
 

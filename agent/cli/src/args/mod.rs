@@ -3,6 +3,7 @@
 mod cluster;
 mod everyday;
 mod file;
+mod help;
 mod host;
 mod removal;
 mod rollout;
@@ -14,6 +15,7 @@ use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
 pub use cluster::*;
 pub use everyday::*;
 pub use file::expand;
+pub use help::command;
 pub use host::*;
 use nodeagent_client::Address;
 use nodeagent_proto::check_node_name;
@@ -21,11 +23,8 @@ pub use removal::*;
 pub use rollout::*;
 pub use setup::*;
 
-const EXIT_CODES: &str = "Exit codes: 0 done, 1 failed, 2 usage, 3 refused with nothing changed, \
-                          4 findings, 5 failed and rolled back, 130 interrupted.";
-
 #[derive(Parser)]
-#[command(name = "nodeagent", version, about, after_help = EXIT_CODES, max_term_width = 110)]
+#[command(name = "nodeagent", version, about, max_term_width = 110)]
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
@@ -139,21 +138,15 @@ pub enum Command {
     /// Make the fleet's CA and an admin identity, in $NODEAGENT_HOME (~/.config/nodeagent)
     Init,
     /// Install and enrol the agent on nodes, or update it, with no SSH
-    #[command(after_help = "Examples: nodeagent adopt --all; nodeagent adopt --agent w3=192.0.2.13")]
     Adopt(Adopt),
     /// Issue, list, revoke and rotate certificates
     #[command(subcommand)]
     Identity(IdentityCommand),
     /// Install and start the agent on this machine
-    #[command(
-        after_help = "Examples: sudo ./nodeagent install --token-file token; sudo ./nodeagent install --identity ./w1"
-    )]
     Install(Install),
     /// Remove the agent, and nothing else
-    #[command(after_help = "Examples: nodeagent uninstall w1; sudo nodeagent uninstall --local")]
     Uninstall(Uninstall),
     /// Roll a new agent across idle nodes; one that does not come back healthy goes back by itself
-    #[command(after_help = "Examples: nodeagent self-update --all; nodeagent self-update w9 --binary nodeagent.exe")]
     SelfUpdate(SelfUpdate),
     /// Run the daemon, as its service does
     Serve,
@@ -163,13 +156,10 @@ pub enum Command {
     #[command(hide = true, name = nodeagent_daemon::WRAPPER_COMMAND)]
     RunKubelet,
     /// Show a machine on one screen, or many in a table
-    #[command(after_help = "Examples: nodeagent status; nodeagent status w1; nodeagent status --all")]
     Status(Targets),
     /// Name the cause of a sick node, and fix what is safe to fix
-    #[command(after_help = "Examples: nodeagent doctor w1; nodeagent doctor w1 --fix; nodeagent doctor --all")]
     Doctor(Doctor),
     /// Print the log of kubelet or containerd, or of RKE2's or k3s's unit
-    #[command(after_help = "Example: nodeagent logs kubelet w1 -f")]
     Logs {
         unit: UnitName,
         /// Keep printing new lines
@@ -182,7 +172,6 @@ pub enum Command {
         targets: Targets,
     },
     /// Show who changed what and who was denied, and verify the record
-    #[command(after_help = "Example: nodeagent audit w1 --limit 100")]
     Audit {
         #[command(flatten)]
         targets: Targets,
@@ -191,46 +180,37 @@ pub enum Command {
         limit: u32,
     },
     /// Control kubelet and containerd, or RKE2's or k3s's unit
-    #[command(subcommand, after_help = "Example: nodeagent service restart kubelet w1")]
+    #[command(subcommand)]
     Service(ServiceCommand),
     /// Install and hold kubeadm, kubelet and kubectl, or containerd
-    #[command(subcommand, after_help = "Example: nodeagent packages pin 1.32.3 w1")]
+    #[command(subcommand)]
     Packages(PackagesCommand),
     /// Take a node out of its cluster, safely for volumes and etcd, and clean its network
-    #[command(after_help = "Example: nodeagent drain w1 --ignore-daemonsets && nodeagent reset w1")]
     Reset(Changing),
     /// Join a machine to a cluster as a worker
-    #[command(
-        after_help = "Example: kubeadm token create --print-join-command | nodeagent join --agent w3=192.0.2.13 --command - --yes"
-    )]
     Join(Join),
     /// Remove network state, or put it back
     #[command(subcommand)]
     Network(NetworkCommand),
     /// Take and verify etcd snapshots
-    #[command(subcommand, after_help = "Example: nodeagent etcd snapshot cp --out etcd.db")]
+    #[command(subcommand)]
     Etcd(EtcdCommand),
     /// See and steer what an agent has been asked to do
-    #[command(subcommand, after_help = "Example: nodeagent operations watch w1")]
+    #[command(subcommand)]
     Operations(OperationsCommand),
     /// List the cluster's nodes, with version skew flagged and each agent's health
-    #[command(after_help = "Examples: nodeagent nodes -o wide; nodeagent nodes -l pool=gpu --watch")]
     Nodes(List),
     /// Show all that the cluster and the agent know of a node, or why a pod can or cannot run there
-    #[command(after_help = "Examples: nodeagent describe w1; nodeagent describe w1 --pod default/web-0")]
     Describe(Describe),
     /// Set and remove labels as kubectl does, after showing what that does to pods
-    #[command(after_help = "Examples: nodeagent label w1 pool=gpu --overwrite; nodeagent label -l zone=a legacy-")]
     Label(Edit),
     /// Set and remove taints as kubectl does, after showing what that does to pods
-    #[command(after_help = "Examples: nodeagent taint w1 gpu=true:NoSchedule; nodeagent taint w1 gpu:NoSchedule-")]
     Taint(Edit),
     /// Keep new pods off nodes
     Cordon(ChangingNodes),
     /// Let pods onto nodes again
     Uncordon(ChangingNodes),
     /// Cordon nodes and evict their pods, by kubectl's rules
-    #[command(after_help = "Example: nodeagent drain w1 --ignore-daemonsets")]
     Drain {
         #[command(flatten)]
         changing: ChangingNodes,
@@ -238,36 +218,23 @@ pub enum Command {
         drain: DrainFlags,
     },
     /// Upgrade a node or a whole cluster, losing nothing. After any interruption, the same command finishes the job
-    #[command(
-        after_help = "Examples: nodeagent upgrade w1 --to 1.32.3 --strategy rejoin; nodeagent upgrade --all --to 1.33.4 --canary"
-    )]
     Upgrade(Box<Upgrade>),
     /// Drain, reboot and verify nodes, as a rollout
-    #[command(after_help = "Example: nodeagent reboot --all --if-required --max-unavailable 10%")]
     Reboot(Box<Reboot>),
     /// See and steer work on many nodes, from any operator's machine
-    #[command(subcommand, after_help = "Examples: nodeagent rollouts watch; nodeagent rollouts pause")]
+    #[command(subcommand)]
     Rollouts(RolloutsCommand),
     /// Make a worker of a bare machine that has the agent
-    #[command(after_help = "Example: nodeagent add --agent w3=192.0.2.13 --label pool=gpu --taint gpu=true:NoSchedule")]
     Add(Add),
     /// Take a node out of the cluster for good: drain it, clean its host, delete its Node or its Machine
-    #[command(
-        after_help = "Examples: nodeagent remove w3; nodeagent remove w3 --gone; nodeagent remove w3 --management-kubeconfig rancher.yaml"
-    )]
     Remove(Box<Remove>),
     /// Find and clear the Machines that deleted Nodes leave behind in Rancher and Cluster API
-    #[command(subcommand, after_help = "Example: nodeagent machines audit --management-kubeconfig rancher.yaml")]
+    #[command(subcommand)]
     Machines(MachinesCommand),
     /// Find DaemonSet pods that have drifted from their template, and replace them
-    #[command(
-        subcommand,
-        visible_alias = "ds",
-        after_help = "Examples: nodeagent daemonsets status; nodeagent daemonsets roll kube-system/cilium --drain"
-    )]
+    #[command(subcommand, visible_alias = "ds")]
     Daemonsets(DaemonSetsCommand),
     /// Return a worker to how it was before its last upgrade, whether that finished or not
-    #[command(after_help = "Example: nodeagent rollback w1")]
     Rollback {
         #[command(flatten)]
         changing: ChangingNodes,

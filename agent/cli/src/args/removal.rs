@@ -44,10 +44,8 @@ pub struct Remove {
 #[derive(Subcommand)]
 pub enum MachinesCommand {
     /// Line up Machines, Rancher's nodes and the real Nodes. Exits 4 on an orphan or a stuck deletion
-    #[command(after_help = "Example: nodeagent machines audit --management-kubeconfig rancher.yaml")]
     Audit(ManagementFlags),
     /// Save and delete the Machines whose Nodes are gone, and verify that the cluster settles
-    #[command(after_help = "Example: nodeagent machines repair --management-kubeconfig rancher.yaml --cluster shop")]
     Repair(Repair),
 }
 

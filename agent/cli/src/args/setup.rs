@@ -115,7 +115,6 @@ pub enum IdentityCommand {
     /// List the certificates that were issued here, and their state
     List,
     /// Issue a person's or an orchestrator's certificate
-    #[command(after_help = "Example: nodeagent identity issue-user ci --role operator --out ./ci")]
     IssueUser {
         name: String,
         /// viewer, operator or admin
@@ -128,7 +127,6 @@ pub enum IdentityCommand {
         destination: Destination,
     },
     /// Issue a node's certificate and key, to be carried there by hand
-    #[command(after_help = "Example: nodeagent identity issue-node w1 --address 192.0.2.11 --out ./w1")]
     IssueNode {
         /// The node's name in Kubernetes
         #[arg(value_parser = node_name)]
@@ -140,9 +138,6 @@ pub enum IdentityCommand {
         destination: Destination,
     },
     /// Print a one-time token with which a machine in no cluster can be enrolled
-    #[command(after_help = "Example: nodeagent identity token w3 >token\n\
-                            On the machine: nodeagent install --token-file token\n\
-                            Here again: nodeagent adopt --agent w3=192.0.2.13")]
     Token {
         /// The name that the machine will have in Kubernetes
         #[arg(value_parser = node_name)]
@@ -152,14 +147,9 @@ pub enum IdentityCommand {
         ttl: u64,
     },
     /// Have every agent refuse a certificate, on open connections too
-    #[command(after_help = "Examples: nodeagent identity revoke ci; nodeagent identity revoke --serial SERIAL")]
     Revoke(Revoke),
     /// Renew your own certificate, or give the named nodes new keys and certificates
-    #[command(after_help = "Examples: nodeagent identity renew; nodeagent identity renew w1")]
     Renew(ChangingNodes),
     /// Replace the fleet's CA in two steps, between which both are trusted
-    #[command(
-        after_help = "Example: nodeagent identity rotate; issue users new identities; nodeagent identity rotate --finish"
-    )]
     Rotate(Rotate),
 }

@@ -2,14 +2,13 @@
 
 use std::{io::Read, path::Path};
 
-use clap::CommandFactory;
 use nodeagent_daemon::{Installation, Removal};
 use nodeagent_pki::{Identity, Role};
 use nodeagent_proto::{Context, Grant, Offer, Problem, Result, without_bom};
 use serde_json::json;
 
 use crate::{
-    args::{Cli, Install, Uninstall},
+    args::{self, Install, Uninstall},
     failure::{Failure, Outcome},
     ui::Ui,
 };
@@ -92,7 +91,7 @@ pub fn openapi(ui: &Ui) -> Outcome {
 
 pub fn completions(shell: clap_complete::Shell, ui: &Ui) -> Outcome {
     let mut script = Vec::new();
-    clap_complete::generate(shell, &mut Cli::command(), "nodeagent", &mut script);
+    clap_complete::generate(shell, &mut args::command(), "nodeagent", &mut script);
     let script = String::from_utf8_lossy(&script);
     ui.print(&script);
     ui.set("script", script);
@@ -100,6 +99,6 @@ pub fn completions(shell: clap_complete::Shell, ui: &Ui) -> Outcome {
 }
 
 pub fn man_pages(dir: &Path) -> Result<()> {
-    let written = std::fs::create_dir_all(dir).and_then(|()| clap_mangen::generate_to(Cli::command(), dir));
+    let written = std::fs::create_dir_all(dir).and_then(|()| clap_mangen::generate_to(args::command(), dir));
     written.context(format!("writing to {}", dir.display()))
 }
