@@ -147,7 +147,8 @@ fn a_ledger_revocations_and_a_token_open() {
 
 #[test]
 fn the_limits_in_the_manual_are_the_defaults_and_can_all_be_set() {
-    let table = include_str!("../../docs/security.md").split_once("## Limits").unwrap().1;
+    let table =
+        include_str!("../../docs/configuration.md").split("\n## ").find(|part| part.starts_with("Limits")).unwrap();
     let rows = table.lines().filter(|line| line.starts_with("| `")).map(|row| row.split('|').collect::<Vec<_>>());
     let settings: Vec<_> = rows.map(|cells| format!("{}={}", cells[1].replace('`', ""), cells[2])).collect();
     let file = tempfile::NamedTempFile::new().unwrap();
