@@ -111,11 +111,12 @@ def simulated(lab: Lab, count: int) -> Iterator[list[subprocess.Popen]]:
         yield processes
 
 
-def set_limits(lab: Lab, level: dict) -> None:
+def set_limits(lab: Lab, limited: dict) -> None:
     """Gives the operator's requests a flow of their own, which the apiserver counts and may limit."""
     everything = {"verbs": ["*"], "apiGroups": ["*"], "resources": ["*"], "clusterScope": True, "namespaces": ["*"]}
     rule = {"subjects": [{"kind": "User", "user": {"name": "kubernetes-admin"}}], "resourceRules": [everything]}
     schema = {"priorityLevelConfiguration": {"name": "benchmark"}, "matchingPrecedence": 100, "rules": [rule]}
+    level = {"type": "Limited", "limited": limited}
     common = {"apiVersion": "flowcontrol.apiserver.k8s.io/v1", "metadata": {"name": "benchmark"}}
     lab.create([common | {"kind": "PriorityLevelConfiguration", "spec": level}, common | {"kind": "FlowSchema", "spec": schema}])
     lab.run(f"{BYSTANDER} kubectl wait flowschema/benchmark --for=condition=Dangling=false")
@@ -135,7 +136,7 @@ def check_is_upgraded(lab: Lab, count: int) -> None:
 
 def rollout(count: int) -> Iterator[Sample]:
     with apiserver_alone() as lab, simulated(lab, count) as processes:
-        set_limits(lab, {"type": "Exempt"})
+        set_limits(lab, {"nominalConcurrencyShares": 1000, "limitResponse": {"type": "Queue", "queuing": {"queueLengthLimit": 1000}}})
         yield from named(f"preview of {count}", measured(lab, ["outside"], f"{UPGRADE} --dry-run", 0)[0])
         os.kill(processes[0].pid, signal.SIGSTOP)
         try:
@@ -160,8 +161,7 @@ def rough_rollout(_: list[str]) -> Iterator[Sample]:
     """The apiserver refuses what is past a few requests at once, and is killed midway, which expires its watches."""
     count, refused = 300, []
     with apiserver_alone() as lab, simulated(lab, count):
-        limited = {"nominalConcurrencyShares": 3, "borrowingLimitPercent": 0, "limitResponse": {"type": "Reject"}}
-        set_limits(lab, {"type": "Limited", "limited": limited})
+        set_limits(lab, {"nominalConcurrencyShares": 3, "borrowingLimitPercent": 0, "limitResponse": {"type": "Reject"}})
 
         def kill_midway() -> None:
             if not refused and (lab.dir / "errors").read_text().count(": done after") > count // 3:
@@ -170,4 +170,6 @@ def rough_rollout(_: list[str]) -> Iterator[Sample]:
 
         figures, _ = measured(lab, ["outside"], f"{UPGRADE} --yes", 0, kill_midway)
         check_is_upgraded(lab, count)
+        if not refused or not refused[0]:
+            raise RuntimeError("the apiserver was not killed, or had refused nothing by then")
         yield from named(f"rough rollout of {count}", figures | {"refused with 429": refused[0] + requests(lab, "rejected")})
