@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use nodeagent_fleet::rollout::{self, Local, Pace, Phase};
+use nodeagent_fleet::rollout::{self, Local, Pace, Phase, Rollout};
 use nodeagent_tests::exhaust::Observation;
 use serde_json::{Value, json};
 
@@ -42,6 +42,7 @@ async fn prepared_early(fleet: &Fleet, pace: Pace) -> Vec<String> {
     let early = Arc::new(Mutex::new(Vec::new()));
     let noted = early.clone();
     let notice = move |node: Option<&str>, text: &str| {
+        assert!(!text.contains("Put back"), "{node:?} was prepared in vain");
         noted.lock().unwrap().extend(node.filter(|_| is_preparing(text)).map(str::to_owned));
     };
     let drive = fleet.plan(upgrade(), pace, Local::default()).await.unwrap().begin(Arc::new(notice)).await.unwrap();
@@ -113,4 +114,47 @@ async fn after_a_crash_the_same_command_finishes_it_and_an_abort_puts_it_back() 
         assert_eq!((&*stages(&ended), machine(&fleet, 1)), expected);
         assert_eq!(fleet.objects.observe("w2")["leftovers"], "[]");
     }
+}
+
+/// Upgrades two workers, and does `meanwhile` once the second has been prepared.
+async fn disturbed(fleet: &Fleet, meanwhile: impl FnOnce()) -> Rollout {
+    let before = machine(fleet, 1);
+    let planned = fleet.plan(upgrade(), slow(json!({})), Local::default()).await.unwrap();
+    let once_prepared = async |_: &str| {
+        until(|| machine(fleet, 1) != before).await;
+        meanwhile();
+    };
+    drive(planned, is_preparing, once_prepared).await.unwrap()
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn what_has_come_to_block_a_prepared_worker_refuses_it_before_its_cordon() {
+    let fleet = Fleet::of(2).await;
+    let before = machine(&fleet, 1);
+    let spec = json!({"nodeName": "w2", "containers": [], "volumes": [{"name": "scratch", "emptyDir": {}}]});
+    let pod = json!({"metadata": {"name": "has-data", "namespace": "default"}, "spec": spec});
+    let stopped = disturbed(&fleet, || fleet.objects.apply("pods", pod)).await;
+    assert_eq!((stages(&stopped), machine(&fleet, 1)), ("w1 done, w2 refused".into(), before));
+    assert_eq!(fleet.cordoned_together(), [vec!["w1".to_owned()]].into());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_prepared_worker_that_leaves_the_cluster_is_skipped() {
+    let fleet = Fleet::of(2).await;
+    let ended = disturbed(&fleet, || fleet.objects.delete("nodes", "w2")).await;
+    assert_eq!((stages(&ended), ended.outcome()), ("w1 done, w2 skipped".into(), Ok(())));
+    assert_eq!(fleet.objects.observe("w2")["leftovers"], "[]");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_kubelet_that_was_changed_by_hand_is_not_put_back_without_a_drain() {
+    let fleet = Fleet::of(2).await;
+    let by_hand = || {
+        fleet.workers[1].parts().packages[1].version = "1.32.3-1.1".into();
+        fleet.objects.apply("nodes", json!({"metadata": {"name": "w2", "labels": {"by": "hand"}}}));
+    };
+    let stopped = disturbed(&fleet, by_hand).await;
+    assert_eq!(stages(&stopped), "w1 done, w2 failed");
+    assert!(stopped.targets[1].problem.as_ref().unwrap().detail.contains("takes a drain"));
+    assert_eq!(fleet.workers[1].parts().packages[1].version, "1.32.3-1.1");
 }

@@ -3,12 +3,18 @@
 use std::{collections::HashMap, time::Duration};
 
 use futures::{StreamExt, stream::FuturesUnordered};
-use tokio::time::timeout;
+use nodeagent_client::Client;
+use tokio::{
+    sync::{Semaphore, SemaphorePermit},
+    time::timeout,
+};
 
 const ASKED_AT_ONCE: usize = 64;
 /// With those that hang: a fifth of the largest cluster that Kubernetes supports.
 const MOST_OPEN: usize = 1024;
 const SILENCE: Duration = Duration::from_millis(500);
+const MIRROR_SEATS: usize = 32;
+const GREETING: Duration = Duration::from_secs(2);
 
 fn in_order<T>(mut numbered: Vec<(usize, T)>) -> Vec<T> {
     numbered.sort_by_key(|(at, _)| *at);
@@ -41,6 +47,21 @@ pub async fn ask_each<'a, I, T>(items: &'a [I], ask: impl AsyncFn(&'a I) -> T) -
             Ok(None) => return in_order(answers),
             Err(_) => places.clear(),
         }
+    }
+}
+
+/// Within [`ask_each`], bounds how many agents use their package mirror at once.
+pub(crate) struct Mirror(Semaphore);
+
+impl Mirror {
+    pub fn new() -> Self {
+        Self(Semaphore::new(MIRROR_SEATS))
+    }
+
+    /// An agent that hangs loads no mirror, and gets no seat: in one, it would hold up the rest for a whole timeout.
+    pub async fn seat_for(&self, agent: &Client) -> Option<SemaphorePermit<'_>> {
+        let _any_answer = timeout(GREETING, agent.identity()).await.ok()?;
+        self.0.acquire().await.ok()
     }
 }
 

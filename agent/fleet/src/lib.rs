@@ -33,7 +33,7 @@ pub use agents::Agents;
 pub use cluster::Cluster;
 pub use cordon::{cordon, uncordon};
 pub use fan_out::ask_each;
-use fan_out::for_each;
+use fan_out::{Mirror, for_each};
 use nodeagent_proto::Change;
 
 /// Holds node records, rollouts, Leases and probe pods.

@@ -138,6 +138,10 @@ impl SimulatedCluster {
         self.edit(|objects| objects.apply(resource, &patch));
     }
 
+    pub fn delete(&self, resource: &str, name: &str) {
+        self.edit(|objects| objects.remove(&key(resource, name)));
+    }
+
     /// A kubelet that starts registers a bare Node if there is none. One that stops leaves its Node Ready.
     pub(super) fn set_kubelet(&self, node: &str, version: Option<(Version, String)>) {
         lock(&self.objects).kubelets.remove(node);

@@ -1,10 +1,7 @@
 //! Replacement pods that a drain has left with nowhere to go. Each failed try doubles the scheduler's wait, up to ten
 //! seconds, and an uncordon does not cut that short. A new pod is placed at once.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    time::Duration,
-};
+use std::{collections::BTreeMap, time::Duration};
 
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::{
@@ -19,8 +16,8 @@ use crate::{Cluster, nodes, placement};
 
 const CORDON_TAINT: &str = "node.kubernetes.io/unschedulable";
 
-/// By namespace, the uids of the controllers whose pods a drain removed.
-pub type Controllers = BTreeMap<String, BTreeSet<String>>;
+/// By namespace and then by the uid of their controller, how many pods a drain removed.
+pub type Controllers = BTreeMap<String, BTreeMap<String, usize>>;
 
 /// Only kinds that replace a pod for free: a Job would count it as a failure.
 fn controller_uid(pod: &Pod) -> Option<&String> {
@@ -30,21 +27,29 @@ fn controller_uid(pod: &Pod) -> Option<&String> {
 pub fn controllers(removed: &[Pod]) -> Controllers {
     let mut all = Controllers::new();
     for (namespace, uid) in removed.iter().filter_map(|pod| pod.namespace().zip(controller_uid(pod))) {
-        all.entry(namespace).or_default().insert(uid.clone());
+        *all.entry(namespace).or_default().entry(uid.clone()).or_default() += 1;
     }
     all
 }
 
-fn waits_for(node: &Node, pod: &Pod, controllers: &BTreeSet<String>) -> bool {
+fn waits_for(node: &Node, pod: &Pod) -> bool {
     let (Some(spec), Some(status)) = (&pod.spec, &pod.status) else { return false };
     let mut conditions = status.conditions.iter().flatten();
-    controller_uid(pod).is_some_and(|uid| controllers.contains(uid))
-        && spec.node_name.is_none()
+    spec.node_name.is_none()
         && pod.metadata.deletion_timestamp.is_none()
         // A nominated pod has already had others preempted for it.
         && status.nominated_node_name.is_none()
         && conditions.any(|found| found.type_ == "PodScheduled" && found.reason.as_deref() == Some("Unschedulable"))
         && placement::admits(node, spec, |taint| taint != CORDON_TAINT)
+}
+
+/// No more than the drain removed: any others wait for room, which this node does not bring.
+fn due<'a>(node: &Node, unbound: &'a [Pod], mut removed: BTreeMap<String, usize>) -> Vec<&'a Pod> {
+    let is_owed = |pod: &&Pod| {
+        let left = controller_uid(pod).and_then(|uid| removed.get_mut(uid));
+        left.filter(|left| **left > 0).map(|left| *left -= 1).is_some()
+    };
+    unbound.iter().filter(|pod| waits_for(node, pod)).filter(is_owed).collect()
 }
 
 /// A controller lifts the cordon's taint a moment after the cordon, and a pod made before that would wait again.
@@ -64,15 +69,14 @@ async fn is_open(cluster: &Cluster, name: &str) -> Result<bool> {
 
 /// Has these controllers make afresh their pods that wait for this node, and that have never run anywhere.
 pub async fn renew(cluster: &Cluster, name: &str, controllers: &Controllers, notes: &Notes) -> Result<()> {
-    for (namespace, uids) in controllers {
+    for (namespace, removed) in controllers {
         let api = cluster.within::<Pod>(namespace);
-        // From the apiserver's cache, which spares etcd. The precondition makes up for its age.
-        let unbound = cluster.list(&api, ListParams::default().fields("spec.nodeName=").match_any()).await?;
+        let unbound = cluster.list(&api, ListParams::default().fields("spec.nodeName=")).await?;
         if unbound.is_empty() {
             continue;
         }
         let node = nodes::get(cluster, name).await?;
-        for pod in unbound.iter().filter(|pod| waits_for(&node, pod, uids)) {
+        for pod in due(&node, &unbound, removed.clone()) {
             if !is_open(cluster, name).await? {
                 return Ok(());
             }
@@ -95,7 +99,8 @@ mod tests {
 
     use super::*;
 
-    fn is_renewed(change: Value) -> bool {
+    /// Of three waiting pods, after a drain that removed two.
+    fn renewed(change: Value) -> usize {
         let owner =
             json!({"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "web", "uid": "moved", "controller": true});
         let mut pod = json!({
@@ -103,19 +108,20 @@ mod tests {
             "spec": {"containers": [], "nodeSelector": {"disk": "fast"}},
             "status": {"conditions": [{"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}]},
         });
-        let moved = controllers(&[serde_json::from_value(pod.clone()).unwrap()]);
+        let moved = controllers(&vec![serde_json::from_value(pod.clone()).unwrap(); 2]);
         for (pointer, value) in change.as_object().unwrap() {
             let (parent, key) = pointer.rsplit_once('/').unwrap();
             pod.pointer_mut(parent).unwrap()[key] = value.clone();
         }
         let taints = json!([{"key": CORDON_TAINT, "effect": "NoSchedule"}]);
         let node = json!({"metadata": {"name": "w1", "labels": {"disk": "fast"}}, "spec": {"taints": taints}});
-        waits_for(&serde_json::from_value(node).unwrap(), &serde_json::from_value(pod).unwrap(), &moved["shop"])
+        let waiting = vec![serde_json::from_value(pod).unwrap(); 3];
+        due(&serde_json::from_value(node).unwrap(), &waiting, moved["shop"].clone()).len()
     }
 
     #[test]
     fn only_a_moved_workloads_pod_that_the_scheduler_gave_up_on_is_renewed() {
-        assert!(is_renewed(json!({})));
+        assert_eq!(renewed(json!({})), 2);
         for change in [
             json!({"/metadata/ownerReferences/0/uid": "another"}),
             json!({"/metadata/ownerReferences/0/kind": "Job"}),
@@ -126,7 +132,7 @@ mod tests {
             json!({"/status/conditions/0/reason": "SchedulingGated"}),
             json!({"/status/conditions": []}),
         ] {
-            assert!(!is_renewed(change.clone()), "{change}");
+            assert_eq!(renewed(change.clone()), 0, "{change}");
         }
     }
 }

@@ -50,7 +50,7 @@ impl Drive {
     }
 
     /// Returns once nothing else is working on the node.
-    pub(super) async fn finish_preparing(&self, at: usize) {
+    async fn finish_preparing(&self, at: usize) {
         let ended = lock(&self.ahead).begun.remove(&at);
         if let Some(ended) = ended {
             let _ = ended.await;
@@ -85,21 +85,40 @@ impl Drive {
         Ok(())
     }
 
-    async fn take_back(&self, at: usize) -> Result<()> {
+    async fn find_prepared(&self, at: usize) -> Result<Option<Job>> {
         self.finish_preparing(at).await;
         let node = &lock(&self.rollout).targets[at].name.clone();
-        let Some(job) = Job::find_prepared(&self.cluster, &self.agents, node).await? else { return Ok(()) };
-        let why = match self.run_aside(node, job, Session::take_back).await? {
-            Ok(Progress { state: State::RolledBack | State::Refused, .. }) => return Ok(()),
+        Job::find_prepared(&self.cluster, &self.agents, node).await
+    }
+
+    /// Returns why the node could not be put back.
+    async fn take_back(&self, at: usize, job: Job) -> Result<Option<Problem>> {
+        let node = &lock(&self.rollout).targets[at].name.clone();
+        let why = match Box::pin(self.run_aside(node, job, Session::take_back)).await? {
+            Ok(Progress { state: State::RolledBack | State::Refused, .. }) => return Ok(None),
             Ok(ended) => ended.undo_problem.or(ended.problem).unwrap_or(Problem::failed("it failed")),
             Err(problem) => problem,
         };
         let why = why.during("taking back its preparation").state("it is serving, and may have the new kubeadm");
-        self.end_turn(at, Stage::Failed, Some(why.remedy(format!("run `nodeagent rollback {node}`")))).await
+        Ok(Some(why.remedy(format!("run `nodeagent rollback {node}`"))))
+    }
+
+    /// At its turn, a prepared node passes every check again, or is put back and so planned afresh.
+    pub(super) async fn take_back_if_outdated(&self, at: usize) -> Result<Option<Problem>> {
+        let Some((job, options)) = self.find_prepared(at).await?.zip(self.work.upgrade()) else { return Ok(None) };
+        if !job.progress().state.is_active() || job.still_holds(options, &self.work.within(&self.setting)).await {
+            return Ok(None);
+        }
+        self.take_back(at, job).await
     }
 
     async fn take_back_each(&self, places: &[usize]) -> Result<()> {
-        for_each(places, AT_ONCE, async |at| Box::pin(self.take_back(*at)).await).await.into_iter().collect()
+        let take_back = async |at: &usize| {
+            let Some(job) = self.find_prepared(*at).await? else { return Ok(()) };
+            let Some(why) = self.take_back(*at, job).await? else { return Ok(()) };
+            self.end_turn(*at, Stage::Failed, Some(why)).await
+        };
+        for_each(places, AT_ONCE, take_back).await.into_iter().collect()
     }
 
     pub(super) async fn take_back_prepared(&self) -> Result<()> {
@@ -119,7 +138,10 @@ impl Drive {
 }
 
 async fn prepared(cluster: &Cluster, rollout: &Rollout) -> Result<Vec<usize>> {
-    let may_be = |at: &usize| rollout.header.work.upgrade().is_some() && rollout.targets[*at].stage == Stage::Waiting;
+    // One that has left the cluster since is skipped.
+    let may_be = |at: &usize| {
+        rollout.header.work.upgrade().is_some() && matches!(rollout.targets[*at].stage, Stage::Waiting | Stage::Skipped)
+    };
     let look = async |at: &usize| {
         let record = Record::load(cluster, &rollout.targets[*at].name).await?;
         Ok(record.filter(|(record, _)| record.is_left_prepared()).map(|_| *at))

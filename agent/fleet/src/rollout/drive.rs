@@ -24,7 +24,7 @@ use super::{
     store, window,
 };
 use crate::{
-    Agents, Cluster, for_each,
+    Agents, Cluster, Mirror, ask_each, for_each,
     lease::{Holder, Lease},
     lock,
     nodes::{self, Summary},
@@ -32,7 +32,7 @@ use crate::{
     upgrade::{Record, Report, Setting, take_snapshot},
 };
 
-const STAGED_AT_ONCE: usize = 32;
+const FORGOTTEN_AT_ONCE: usize = 32;
 const TICK: Duration = Duration::from_millis(500);
 /// Before the first change there is nothing to recover from, so a gate that fails is not given long.
 const FIRST_GATE: Duration = Duration::from_secs(10);
@@ -190,7 +190,7 @@ impl Drive {
         let mut done = self.view().targets;
         done.retain(|target| target.stage.is_settled() && target.ended.is_some());
         let forget = async |target: &Target| Record::forget_spent(&self.cluster, &target.name).await;
-        for_each(&done, STAGED_AT_ONCE, forget).await.into_iter().collect()
+        for_each(&done, FORGOTTEN_AT_ONCE, forget).await.into_iter().collect()
     }
 
     /// Returns the first node's problem, if any has one.
@@ -199,6 +199,7 @@ impl Drive {
             self.view().targets.into_iter().enumerate().filter(|(_, target)| target.stage == Stage::Waiting).collect();
         let Some(intent) = self.work.staging().filter(|_| !due.is_empty()) else { return Ok(None) };
         self.notes.say(format!("downloading and checking packages on {} of the nodes", due.len()));
+        let mirror = Mirror::new();
         let download = async |(_, Target { name, .. }): &(usize, Target)| {
             let address = nodes::get(&self.cluster, name).await.ok().and_then(|node| Summary::of(&node).address);
             // A node whose job is half done has its packages, and may have no Node.
@@ -206,11 +207,12 @@ impl Drive {
                 return Ok(());
             }
             let agent = self.agents.client(name, address.as_deref())?;
+            let _seat = mirror.seat_for(&agent).await;
             let begun = agent.submit(&intent.clone().into(), &random_name(16)).await?;
             outcome(&agent.follow(&begun.id, &|_| {}, &|_| {}).await?, name)
         };
         let mut first = None;
-        for ((at, target), staged) in due.iter().zip(for_each(&due, STAGED_AT_ONCE, download).await) {
+        for ((at, target), staged) in due.iter().zip(ask_each(&due, download).await) {
             if let Err(problem) = staged {
                 self.end_turn(*at, Stage::Refused, Some(problem.clone())).await?;
                 first = first.or(Some(problem.during(&target.name)));

@@ -13,7 +13,7 @@ use sha2::{Digest, Sha256};
 
 use super::{Gate, Header, Pace, Phase, Rollout, Stage, Target, Work, order, store};
 use crate::{
-    Agents, Cluster, ask_each, marks,
+    Agents, Cluster, Mirror, ask_each, marks,
     nodes::{self, Summary},
     random_name,
     upgrade::{Record, Setting, plan_snapshot},
@@ -286,6 +286,7 @@ impl Planned {
         node: Option<&Summary>,
         goal: Option<Version>,
         setting: &Setting,
+        mirror: &Mirror,
     ) -> (Target, Option<Plan>) {
         let work = self.rollout.header.work.at(self.rollout.header.exact.as_ref());
         let at =
@@ -303,6 +304,10 @@ impl Planned {
         {
             return (skipped(format!("already at {goal}")), None);
         }
+        let _seat = match self.agents.client(&target.name, node.and_then(|node| node.address.as_deref())) {
+            Ok(agent) => mirror.seat_for(&agent).await,
+            Err(_) => None,
+        };
         let job = work.plan(cluster, &self.agents, &target.name, setting).await;
         // A node that is still serving waits for the limits, the window and the gate again.
         let still_serves = job
@@ -351,8 +356,10 @@ impl Planned {
         let (goal, apiserver) = self.aim(&nodes).await?;
         self.settle_balancer_wait().await;
         let (cluster, setting) = (self.cluster.remembering(), Setting { apiserver, ..self.setting.clone() });
-        let look =
-            async |target: &Target| self.survey_node(&cluster, target, nodes.get(&target.name), goal, &setting).await;
+        let mirror = Mirror::new();
+        let look = async |target: &Target| {
+            self.survey_node(&cluster, target, nodes.get(&target.name), goal, &setting, &mirror).await
+        };
         let (targets, plans): (Vec<_>, Vec<_>) = ask_each(&self.rollout.targets, look).await.into_iter().unzip();
         self.plans =
             targets.iter().zip(plans).filter_map(|(target, plan)| Some((target.name.clone(), plan?))).collect();

@@ -149,7 +149,9 @@ impl Drive {
     /// `None` if there turns out to be nothing to do.
     async fn do_job(&self, at: usize, node: &str) -> Verdict<Option<Plan>> {
         self.show_step(at)("Check the node again".into());
-        self.finish_preparing(at).await;
+        if let Some(problem) = Box::pin(self.take_back_if_outdated(at)).await? {
+            return Ok(Err((Stage::Failed, problem)));
+        }
         let planned = async {
             let mut job = self.work.plan(&self.cluster, &self.agents, node, &self.setting).await?;
             if job.plan().step("drain").is_some() {

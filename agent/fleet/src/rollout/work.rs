@@ -79,20 +79,19 @@ impl Work {
         }
     }
 
+    pub(super) fn within(&self, setting: &Setting) -> Setting {
+        let (Self::Upgrade { refresh_daemonsets, .. } | Self::Chore { refresh_daemonsets, .. }) = *self;
+        let overrides = if let Self::Upgrade { overrides, .. } = self { overrides } else { &setting.overrides };
+        Setting { overrides: overrides.clone(), refresh_daemonsets, ..setting.clone() }
+    }
+
     pub(super) async fn plan(&self, cluster: &Cluster, agents: &Agents, node: &str, setting: &Setting) -> Result<Job> {
+        let setting = &self.within(setting);
         match self {
-            Self::Upgrade { options, overrides, refresh_daemonsets } => {
-                let setting = Setting {
-                    overrides: overrides.clone(),
-                    refresh_daemonsets: *refresh_daemonsets,
-                    ..setting.clone()
-                };
-                Box::pin(plan_upgrade_within(cluster, agents, node, options, &setting)).await
+            Self::Upgrade { options, .. } => {
+                Box::pin(plan_upgrade_within(cluster, agents, node, options, setting)).await
             }
-            Self::Chore { chore, care, refresh_daemonsets } => {
-                let setting = Setting { refresh_daemonsets: *refresh_daemonsets, ..setting.clone() };
-                Box::pin(plan_chore(cluster, agents, node, chore, care, &setting)).await
-            }
+            Self::Chore { chore, care, .. } => Box::pin(plan_chore(cluster, agents, node, chore, care, setting)).await,
         }
     }
 }

@@ -33,6 +33,10 @@ pub(super) async fn find(
     let Some((record, _)) = Record::load(cluster, name).await? else {
         return Ok(Found::Fresh(Box::new((nodes::get(cluster, name).await?, None))));
     };
+    if record.is_ahead_of_its_turn() {
+        // Nothing keeps an autoscaler from removing a node that is only prepared.
+        nodes::get(cluster, name).await?;
+    }
     // One that ended cleanly is still there only if its driver died before removing it.
     let is_resumed = if record.progress().state.is_active() {
         is_same_job(&record)?

@@ -78,7 +78,7 @@ pub async fn plan_upgrade_within(
     Ok(job)
 }
 
-async fn plan_afresh(
+pub(super) async fn plan_afresh(
     mut job: Job,
     node: &Node,
     earlier: Option<Record>,

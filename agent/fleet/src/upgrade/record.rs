@@ -103,10 +103,15 @@ impl Record {
 
     /// Deletes the node's record if its job has ended cleanly.
     pub(crate) async fn forget_spent(cluster: &Cluster, node: &str) -> Result<()> {
-        let Some((_, resource_version)) = Self::load(cluster, node).await?.filter(|(record, _)| record.is_spent())
-        else {
-            return Ok(());
-        };
+        match Self::load(cluster, node).await? {
+            Some((record, resource_version)) if record.is_spent() => {
+                Self::forget(cluster, node, resource_version).await
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) async fn forget(cluster: &Cluster, node: &str, resource_version: Option<String>) -> Result<()> {
         let options = DeleteParams::default().preconditions(Preconditions { resource_version, uid: None });
         let (api, name) = (cluster.within::<ConfigMap>(NAMESPACE), object_name(node));
         cluster.ensure("deleting the node's record", &[404, 409], || api.delete(&name, &options)).await
