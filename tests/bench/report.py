@@ -1,5 +1,6 @@
-"""Samples as Markdown: each target with its verdict, then everything else that was measured."""
+"""Samples as Markdown: everything that was measured, then each target with its verdict."""
 
+from collections.abc import Iterator
 from statistics import median
 
 Samples = dict[str, list[float]]
@@ -16,11 +17,17 @@ RATIOS = [
 # Title, our samples, their unit, and the most that meets the target.
 BOUNDS = [
     ("idle daemon: resident", "idle/memory", "MiB", 15),
+    ("the same after 1,000 operations", "idle/memory, warm", "MiB", 15),
     ("idle daemon: processor", "idle/processor", "% of a core", 0.1),
-    ("growth over 1,000 operations", "idle/growth", "MiB", 0),
+    ("growth over 1,000 more", "idle/growth", "MiB", 0),
     ("stripped static binary", "size", "MB", 25),
     ("the command's memory, 5,000 nodes", "rollout of 5000/MiB", "MiB", 256),
+    ("largest stored object, 5,000 nodes", "rollout of 5000/largest object, KiB", "KiB", 512),
 ]
+# Ten times the nodes may take ten times as much of each.
+LINEAR = ["seconds", "MiB", "API requests"]
+# These run again while a tenth of the agents hang, which must not cost a second timeout.
+HANGING, TIMEOUT_SECONDS = ["status of 1000", "preview of 500", "preview of 5000"], 15
 
 
 def number(value: float) -> str:
@@ -37,16 +44,37 @@ def table(heading: list[str], rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines) if rows else ""
 
 
-def render(samples: Samples) -> str:
-    rows = []
+def verdict(value: float, most: float) -> str:
+    return "met" if value <= most else "missed"
+
+
+def ratio_row(samples: Samples, title: str, ours: str, theirs: str, most: float, baseline: str, unit: str) -> list[str]:
+    ratio = median(samples[ours]) / median(samples[theirs])
+    result = f"{ratio:.3g}×, {verdict(ratio, most)}"
+    return [title, spread(samples[ours], unit), f"{baseline}: {spread(samples[theirs], unit)}", f"{most}×", result]
+
+
+def targets(samples: Samples) -> Iterator[list[str]]:
+    """A row for each target whose parts were run."""
     for title, ours, theirs, most in RATIOS:
         if ours in samples and theirs in samples:
-            ratio = median(samples[ours]) / median(samples[theirs])
-            baseline = f"{theirs.split('/')[1]}: {spread(samples[theirs], 's')}"
-            rows.append([title, spread(samples[ours], "s"), baseline, f"{most}×", f"{ratio:.3g}×, {'met' if ratio <= most else 'missed'}"])
+            yield ratio_row(samples, title, ours, theirs, most, theirs.split("/")[1], "s")
     for title, ours, unit, most in BOUNDS:
         if ours in samples:
-            rows.append([title, spread(samples[ours], unit), "", f"{most} {unit}", "met" if median(samples[ours]) <= most else "missed"])
+            yield [title, spread(samples[ours], unit), "", f"{most} {unit}", verdict(median(samples[ours]), most)]
+    for what in LINEAR:
+        large, small = f"rollout of 5000/{what}", f"rollout of 500/{what}"
+        if large in samples and small in samples:
+            yield ratio_row(samples, f"rollout of 5,000: {what}", large, small, 10, "500 nodes", "")
+    for command in HANGING:
+        if hanging := samples.get(f"{command}, a tenth hanging/seconds"):
+            healthy = samples[f"{command}/seconds"]
+            extra, most = median(hanging) - median(healthy), 2 * TIMEOUT_SECONDS
+            result = f"{number(extra)} s more, {verdict(extra, most)}"
+            yield [f"{command}, a tenth hanging", spread(hanging, "s"), f"none hanging: {spread(healthy, 's')}", f"{most} s more", result]
+
+
+def render(samples: Samples) -> str:
     everything = [[name, spread(values), str(len(values))] for name, values in samples.items()]
-    tables = [table(["sample", "median (range)", "runs"], everything), table(["measure", "nodeagent", "baseline", "at most", "result"], rows)]
-    return "\n\n".join(tables)
+    heading = ["measure", "nodeagent", "baseline", "at most", "result"]
+    return f"{table(['sample', 'median (range)', 'runs'], everything)}\n\n{table(heading, list(targets(samples)))}"

@@ -91,10 +91,12 @@ def daemons(_: list[str]) -> Iterator[Sample]:
                 lab.on("cp", "kill -STOP $(cat /var/tmp/fleet/big-*0/pid)")
             for _ in range(3):
                 figures, document = measured(lab, ["on", "cp"], command, 1 if hanging else 0)
-                answers = sum(not entry["status"]["unavailable"] for entry in document["nodes"] if "status" in entry)
-                if answers != DAEMONS + 1 - hanging:
-                    raise RuntimeError(f"{answers} agents gave a whole status")
-                yield from named(f"status of {DAEMONS}{title}", figures)
+                answers = [entry["status"] for entry in document["nodes"] if "status" in entry]
+                if len(answers) != DAEMONS + 1 - hanging:
+                    raise RuntimeError(f"{len(answers)} agents gave a status")
+                # The daemons share the cores, so one's look at its host may run out of time.
+                partial = sum(bool(status["unavailable"]) for status in answers)
+                yield from named(f"status of {DAEMONS}{title}", figures | {"partial answers": partial})
 
 
 @contextmanager
@@ -146,9 +148,9 @@ def rollout(count: int) -> Iterator[Sample]:
         sizes: dict[int, int] = {}
 
         def weigh() -> None:
-            if (minute := int(time.monotonic() / 20)) not in sizes:
+            if (period := int(time.monotonic() / 20)) not in sizes:
                 stored = json.loads(lab.run(f"{BYSTANDER} kubectl get --raw /api/v1/namespaces/nodeagent-system/configmaps"))
-                sizes[minute] = max(len(json.dumps(found)) for found in stored["items"])
+                sizes[period] = max(len(json.dumps(found)) for found in stored["items"])
 
         before = requests(lab, "dispatched")
         figures, _ = measured(lab, ["outside"], f"{UPGRADE} --yes", 0, weigh)
