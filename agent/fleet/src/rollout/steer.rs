@@ -69,7 +69,8 @@ pub async fn driver(cluster: &Cluster) -> Result<Option<String>> {
 async fn steer(cluster: &Cluster, id: &str, by: &str, to: Phase, from: &[Phase]) -> Result<Header> {
     let change = |header: &mut Header| {
         if header.phase != to && !from.contains(&header.phase) {
-            return Err(Problem::blocked(format!("rollout {id} is {}", header.phase), "see `nodeagent rollouts show`"));
+            let why = format!("the state of rollout {id} is {}", header.phase);
+            return Err(Problem::blocked(why, "see `nodeagent rollouts show`"));
         }
         (header.phase, header.steered_by) = (to, Some(by.into()));
         Ok(())
