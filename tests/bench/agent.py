@@ -11,8 +11,8 @@ IDLE_SECONDS = 60
 WARM_UP, OPERATIONS = 1000, 1000
 
 
-def resident_mib(lab: Lab, pid: str) -> float:
-    return int(lab.on("w1", f"awk '/^Rss:/ {{ print $2 }}' /proc/{pid}/smaps_rollup")) / 1024
+def memory_mib(lab: Lab, pid: str, kind: str = "Rss") -> float:
+    return int(lab.on("w1", f"awk '/^{kind}:/ {{ print $2 }}' /proc/{pid}/smaps_rollup")) / 1024
 
 
 def processor_seconds(lab: Lab, pid: str) -> float:
@@ -23,6 +23,7 @@ def status(lab: Lab) -> Iterator[Sample]:
     fleet = {"status --all/nodeagent": "nodeagent status --all", "status --all/ansible": lab.playbook("facts")}
     local = {"status/nodeagent": "nodeagent status", "status/by hand": "systemctl status kubelet && kubeadm version"}
     times = lab.stopwatch(["outside"], fleet, 7) | lab.stopwatch(["on", "w1"], local, 31)
+    times |= lab.stopwatch(["outside"], {"doctor": "nodeagent doctor w1"}, 7)
     yield from ((name, seconds) for name, all_runs in times.items() for seconds in all_runs)
 
 
@@ -33,14 +34,16 @@ def footprint(lab: Lab) -> Iterator[Sample]:
     before = processor_seconds(lab, pid)
     time.sleep(IDLE_SECONDS)
     yield "idle/processor", (processor_seconds(lab, pid) - before) / IDLE_SECONDS * 100
-    yield "idle/memory", resident_mib(lab, pid)
+    yield "idle/memory", memory_mib(lab, pid)
+    yield "idle/memory, anonymous", memory_mib(lab, pid, "Anonymous")
 
     def after(operations: int) -> float:
         lab.on("w1", f"for _ in $(seq {operations}); do nodeagent service start containerd --local --yes; done >/dev/null 2>&1")
-        return resident_mib(lab, pid)
+        return memory_mib(lab, pid)
 
     warm = after(WARM_UP)
     yield "idle/memory, warm", warm
+    yield "idle/memory, warm, anonymous", memory_mib(lab, pid, "Anonymous")
     yield "idle/growth", after(OPERATIONS) - warm
 
 
