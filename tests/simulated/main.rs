@@ -14,4 +14,5 @@ mod limits;
 mod recovery;
 mod rollouts;
 mod saved_forms;
+mod stranded;
 mod trust;

@@ -23,7 +23,7 @@ type Parameters = HashMap<String, String>;
 fn is_selected(object: &Value, parameters: &Parameters) -> bool {
     let terms = |kind: &str| parameters.get(kind).into_iter().flat_map(|selector| selector.split(','));
     let holds = |term: &str, read: &dyn Fn(&str) -> Option<Value>| match term.split_once('=') {
-        Some((name, wanted)) => read(name).is_some_and(|found| found == wanted),
+        Some((name, wanted)) => read(name).map_or(wanted.is_empty(), |found| found == wanted),
         None => read(term).is_some(),
     };
     let label = |name: &str| object["metadata"]["labels"].get(name).cloned();
@@ -76,10 +76,18 @@ fn change(
     body: Value,
 ) -> Result<Value, StatusCode> {
     let key = (resource.to_owned(), name.or(body["metadata"]["name"].as_str()).unwrap_or_default().to_owned());
+    let is_eviction = method == Method::POST && name.is_some();
+    if let Some(patch) = is_eviction.then(|| objects.races.remove(&key.1)).flatten() {
+        objects.apply(resource, &patch);
+    }
     let Some(mut found) = objects.all.get(&key).cloned() else {
         return if name.is_none() { Ok(objects.put(resource, body)) } else { Err(StatusCode::NOT_FOUND) };
     };
-    let expected = if method == Method::DELETE { &body["preconditions"] } else { &body["metadata"] };
+    let expected = match *method {
+        Method::DELETE => &body["preconditions"],
+        Method::POST => &body["deleteOptions"]["preconditions"],
+        _ => &body["metadata"],
+    };
     let is_stale = |field: &str| !expected[field].is_null() && expected[field] != found["metadata"][field];
     if name.is_none() || is_stale("resourceVersion") || is_stale("uid") {
         return Err(StatusCode::CONFLICT);
@@ -90,7 +98,7 @@ fn change(
             json_patch::merge(&mut found, &body);
             objects.put(resource, found)
         }
-        // A deletion, or the one POST to a named object: an eviction.
+        // A deletion or an eviction.
         _ => {
             objects.remove(&key);
             json!({"kind": "Status", "apiVersion": "v1", "status": "Success"})
@@ -150,6 +158,11 @@ impl SimulatedCluster {
 
     pub fn expire_next_page(&self) {
         self.edit(|objects| objects.expired_pages = 1);
+    }
+
+    pub fn apply_before_eviction(&self, patch: Value) {
+        let pod = patch["metadata"]["name"].as_str().unwrap_or_default().to_owned();
+        self.edit(|objects| objects.races.insert(pod, patch));
     }
 
     pub fn refusals_to_come(&self) -> u32 {

@@ -36,6 +36,8 @@ pub(super) struct Objects {
     pub expired_pages: u32,
     /// The most objects that one answer has had.
     pub longest_list: usize,
+    /// By pod, a change that gets in just before its next eviction.
+    pub races: BTreeMap<String, Value>,
     /// With the boot id of each.
     kubelets: BTreeMap<String, (Version, String)>,
 }
@@ -69,7 +71,7 @@ impl Objects {
         }
         metadata["resourceVersion"] = json!(version);
         let name = metadata["name"].as_str().unwrap_or_default().to_owned();
-        if resource == "pods" {
+        if resource == "pods" && object["status"]["phase"] != "Pending" {
             object["status"] =
                 json!({"phase": "Running", "podIP": "192.0.2.99", "conditions": [{"type": "Ready", "status": "True"}]});
         } else if let Some((version, boot)) = self.kubelets.get(&name).filter(|_| resource == "nodes") {

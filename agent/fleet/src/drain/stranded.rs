@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::{
-    ResourceExt,
+    Api, ResourceExt,
     api::{DeleteParams, EvictParams, ListParams, Preconditions},
 };
 use nodeagent_engine::Notes;
@@ -67,6 +67,30 @@ async fn is_open(cluster: &Cluster, name: &str) -> Result<bool> {
     Ok(false)
 }
 
+/// Only the version that was seen to wait is evicted. The scheduler rewrites its reason at an uncordon, so a conflict is
+/// looked into; after any other refusal the pod is placed a little later all the same.
+async fn evict_while_waiting(cluster: &Cluster, api: &Api<Pod>, node: &Node, mut pod: Pod) -> Result<bool> {
+    let name = pod.name_any();
+    for _ in 0..3 {
+        let unchanged = Preconditions { uid: pod.uid(), resource_version: pod.resource_version() };
+        let delete_options = Some(DeleteParams::default().preconditions(unchanged));
+        let options = EvictParams { delete_options, ..EvictParams::default() };
+        let request = || async {
+            let answer = api.evict(&name, &options).await;
+            let is_conflict = matches!(&answer, Err(kube::Error::Api(status)) if status.code == 409);
+            Ok((!is_conflict).then_some(answer.is_ok()))
+        };
+        if let Some(is_evicted) = cluster.write(request).await?.unwrap_or(Some(false)) {
+            return Ok(is_evicted);
+        }
+        match cluster.get(api, &name).await? {
+            Some(now) if now.uid() == pod.uid() && waits_for(node, &now) => pod = now,
+            _ => break,
+        }
+    }
+    Ok(false)
+}
+
 /// Has these controllers make afresh their pods that wait for this node, and that have never run anywhere.
 pub async fn renew(cluster: &Cluster, name: &str, controllers: &Controllers, notes: &Notes) -> Result<()> {
     for (namespace, removed) in controllers {
@@ -80,12 +104,7 @@ pub async fn renew(cluster: &Cluster, name: &str, controllers: &Controllers, not
             if !is_open(cluster, name).await? {
                 return Ok(());
             }
-            let unchanged = Preconditions { uid: pod.uid(), resource_version: pod.resource_version() };
-            let delete_options = Some(DeleteParams::default().preconditions(unchanged));
-            let (pod_name, options) = (pod.name_any(), EvictParams { delete_options, ..EvictParams::default() });
-            // Asked once: whatever refuses it, the pod is placed a little later all the same.
-            let request = || async { Ok(api.evict(&pod_name, &options).await.is_ok()) };
-            if cluster.write(request).await?.unwrap_or(false) {
+            if evict_while_waiting(cluster, &api, &node, pod.clone()).await? {
                 notes.say(format!("{} was waiting for this node, and is made afresh to start sooner", full_name(pod)));
             }
         }
