@@ -69,7 +69,7 @@ def targets(samples: Samples) -> Iterator[list[str]]:
     for command in HANGING:
         if hanging := samples.get(f"{command}, a tenth hanging/seconds"):
             healthy = samples[f"{command}/seconds"]
-            extra, most = median(hanging) - median(healthy), 2 * TIMEOUT_SECONDS
+            extra, most = median(hanging) - median(healthy), 1.5 * TIMEOUT_SECONDS
             result = f"{number(extra)} s more, {verdict(extra, most)}"
             yield [f"{command}, a tenth hanging", spread(hanging, "s"), f"none hanging: {spread(healthy, 's')}", f"{most} s more", result]
 
