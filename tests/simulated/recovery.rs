@@ -58,7 +58,8 @@ async fn a_parked_operation_holds_the_node_until_it_is_resumed_or_cancelled() {
         let restarted = Restarted::with(Intent::Reset {}, 120, "w1").await;
         let (client, other) = (&restarted.client, Intent::UnpinPackages {}.into());
         assert_eq!(client.submit(&other, "key").await.unwrap_err().code, Code::Parked);
-        if resume { client.resume("1").await } else { client.cancel("1").await }.unwrap();
+        let answer = if resume { client.resume("1").await } else { client.cancel("1").await }.unwrap();
+        assert_ne!(answer.progress.state, State::Parked, "after a decision to resume: {resume}");
         assert_eq!(restarted.settled().await.progress.state, state);
         assert_eq!(restarted.machine.paths.kubeconfig().exists(), !resume);
         client.submit(&other, "key").await.unwrap();

@@ -177,6 +177,16 @@ impl Agent {
         self.describe(self.entry(id)?)
     }
 
+    /// A parked operation that has been cancelled is still parked in the journal, until its runner has ended it.
+    pub(crate) async fn settled_operation(&self, id: &str) -> Result<Operation> {
+        let operation = self.operation(id)?;
+        if operation.progress.state != State::Parked {
+            return Ok(operation);
+        }
+        self.settle(&*self.store()?).await?;
+        self.operation(id)
+    }
+
     pub(crate) fn current(&self) -> Result<Option<Operation>> {
         self.store()?.unfinished()?.map(|entry| self.describe(entry)).transpose()
     }
@@ -272,15 +282,16 @@ impl Agent {
             return Err(Problem::blocked(detail, "run the command that began it again, if it is still wanted"));
         }
         call.record_change(&self.audit, Some(id), "accepted")?;
-        let mut runner = lock(&self.runner);
-        if let Runner::Stalled(problem) = &*runner {
-            store.append(id, Change::Parked { problem: problem.clone() })?;
+        {
+            let mut runner = lock(&self.runner);
+            if let Runner::Stalled(problem) = &*runner {
+                store.append(id, Change::Parked { problem: problem.clone() })?;
+            }
+            store.append(id, decision)?;
+            if !matches!(*runner, Runner::Busy) {
+                self.spawn(&mut runner, store, self.entry(id)?);
+            }
         }
-        store.append(id, decision)?;
-        if !matches!(*runner, Runner::Busy) {
-            self.spawn(&mut runner, store, self.entry(id)?);
-        }
-        drop(runner);
-        self.operation(id)
+        self.settled_operation(id).await
     }
 }

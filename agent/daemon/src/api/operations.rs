@@ -76,7 +76,7 @@ pub async fn list(State(agent): State<Arc<Agent>>, Query(options): Query<ListOpt
 }
 
 pub async fn show(State(agent): State<Arc<Agent>>, Path(id): Path<String>) -> Reply<Json<Operation>> {
-    Ok(Json(agent.operation(&id)?))
+    Ok(Json(agent.settled_operation(&id).await?))
 }
 
 /// Sends every event after `Last-Event-ID`, and ends once the operation has ended or parked.
