@@ -1,6 +1,10 @@
 //! Just enough of an apiserver for an upgrade: reads, paged lists, watches, and writes by compare-and-swap.
 
-use std::{collections::HashMap, convert::Infallible, sync::Arc};
+use std::{
+    collections::{HashMap, VecDeque},
+    convert::Infallible,
+    sync::Arc,
+};
 
 use axum::{
     Json, Router,
@@ -23,11 +27,12 @@ type Parameters = HashMap<String, String>;
 fn is_selected(object: &Value, parameters: &Parameters) -> bool {
     let terms = |kind: &str| parameters.get(kind).into_iter().flat_map(|selector| selector.split(','));
     let holds = |term: &str, read: &dyn Fn(&str) -> Option<Value>| match term.split_once('=') {
-        Some((name, wanted)) => read(name).map_or(wanted.is_empty(), |found| found == wanted),
+        Some((name, wanted)) => read(name).is_some_and(|found| found == wanted),
         None => read(term).is_some(),
     };
     let label = |name: &str| object["metadata"]["labels"].get(name).cloned();
-    let field = |name: &str| object.pointer(&format!("/{}", name.replace('.', "/"))).cloned();
+    // A field that is absent is empty, unlike a label.
+    let field = |name: &str| object.pointer(&format!("/{}", name.replace('.', "/"))).cloned().or(Some(json!("")));
     terms("labelSelector").all(|term| holds(term, &label)) && terms("fieldSelector").all(|term| holds(term, &field))
 }
 
@@ -77,7 +82,7 @@ fn change(
 ) -> Result<Value, StatusCode> {
     let key = (resource.to_owned(), name.or(body["metadata"]["name"].as_str()).unwrap_or_default().to_owned());
     let is_eviction = method == Method::POST && name.is_some();
-    if let Some(patch) = is_eviction.then(|| objects.races.remove(&key.1)).flatten() {
+    if let Some(patch) = objects.races.get_mut(&key.1).filter(|_| is_eviction).and_then(VecDeque::pop_front) {
         objects.apply(resource, &patch);
     }
     let Some(mut found) = objects.all.get(&key).cloned() else {
@@ -162,7 +167,7 @@ impl SimulatedCluster {
 
     pub fn apply_before_eviction(&self, patch: Value) {
         let pod = patch["metadata"]["name"].as_str().unwrap_or_default().to_owned();
-        self.edit(|objects| objects.races.insert(pod, patch));
+        self.edit(|objects| objects.races.entry(pod).or_default().push_back(patch));
     }
 
     pub fn refusals_to_come(&self) -> u32 {

@@ -1,7 +1,7 @@
 //! The simulated cluster's objects, and the little that its kubelets and controllers do.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, VecDeque},
     sync::{Arc, Mutex},
 };
 
@@ -36,8 +36,8 @@ pub(super) struct Objects {
     pub expired_pages: u32,
     /// The most objects that one answer has had.
     pub longest_list: usize,
-    /// By pod, a change that gets in just before its next eviction.
-    pub races: BTreeMap<String, Value>,
+    /// By pod, changes that get in just before its next evictions, one before each.
+    pub races: BTreeMap<String, VecDeque<Value>>,
     /// With the boot id of each.
     kubelets: BTreeMap<String, (Version, String)>,
 }

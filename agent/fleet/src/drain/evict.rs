@@ -6,6 +6,7 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::{
     ResourceExt,
     api::{DeleteParams, EvictParams, Preconditions},
+    core::Status,
     runtime::watcher,
 };
 use nodeagent_engine::Notes;
@@ -25,6 +26,30 @@ use crate::{
 
 const BUDGET_RETRY: Duration = Duration::from_millis(250);
 
+/// Asks once for the pod's eviction, or its deletion, and returns the refusal if there is one.
+pub(super) async fn ask_to_go(
+    cluster: &Cluster,
+    pod: &Pod,
+    delete: &DeleteParams,
+    skips_budgets: bool,
+) -> Result<Option<Box<Status>>> {
+    let (api, name) = (cluster.within::<Pod>(&pod.namespace().unwrap_or_default()), pod.name_any());
+    let evict = EvictParams { delete_options: Some(delete.clone()), ..EvictParams::default() };
+    let request = || async {
+        let answer = if skips_budgets {
+            api.delete(&name, delete).await.map(drop)
+        } else {
+            api.evict(&name, &evict).await.map(drop)
+        };
+        // Budgets and webhooks refuse with the codes of an outage, but what they say is about this pod.
+        match answer {
+            Err(kube::Error::Api(status)) if !is_denial(&status) => Ok(Some(status)),
+            answer => answer.map(|()| None),
+        }
+    };
+    Ok(cluster.write(request).await?.unwrap_or_else(Some))
+}
+
 struct Drain<'a> {
     cluster: &'a Cluster,
     node: &'a str,
@@ -41,27 +66,15 @@ impl Drain<'_> {
     }
 
     async fn evict(&self, pod: &Pod) -> Result<()> {
-        let (api, name) = (self.cluster.within::<Pod>(&pod.namespace().unwrap_or_default()), pod.name_any());
         // A StatefulSet's replacement has the same name, and may be on another node.
         let same_pod = Preconditions { uid: pod.uid(), resource_version: None };
         let delete =
             DeleteParams { grace_period_seconds: self.options.grace_period_seconds, ..DeleteParams::default() }
                 .preconditions(same_pod);
-        let evict = EvictParams { delete_options: Some(delete.clone()), ..EvictParams::default() };
-        let request = || async {
-            let answer = if self.options.disable_eviction {
-                api.delete(&name, &delete).await.map(drop)
-            } else {
-                api.evict(&name, &evict).await.map(drop)
-            };
-            // Budgets and webhooks refuse with the codes of an outage, but what they say is about this pod.
-            match answer {
-                Err(kube::Error::Api(status)) if !is_denial(&status) => Ok(Some(status)),
-                answer => answer.map(|()| None),
-            }
-        };
         loop {
-            let (Ok(Some(status)) | Err(status)) = self.cluster.write(request).await? else { return Ok(()) };
+            let Some(status) = ask_to_go(self.cluster, pod, &delete, self.options.disable_eviction).await? else {
+                return Ok(());
+            };
             let causes: Vec<_> = status.details.iter().flat_map(|details| &details.causes).collect();
             let is_replaced = status.code == 409 && status.message.contains("UID");
             if status.code == 404 || is_replaced || causes.iter().any(|cause| cause.reason == "NamespaceTerminating") {

@@ -6,15 +6,19 @@ use std::{collections::BTreeMap, time::Duration};
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::{
     Api, ResourceExt,
-    api::{DeleteParams, EvictParams, ListParams, Preconditions},
+    api::{DeleteParams, ListParams, Preconditions},
 };
 use nodeagent_engine::Notes;
 use nodeagent_proto::Result;
 
-use super::rules::{controller, full_name};
+use super::{
+    evict::ask_to_go,
+    rules::{controller, full_name},
+};
 use crate::{Cluster, nodes, placement};
 
 const CORDON_TAINT: &str = "node.kubernetes.io/unschedulable";
+const TRIES: usize = 3;
 
 /// By namespace and then by the uid of their controller, how many pods a drain removed.
 pub type Controllers = BTreeMap<String, BTreeMap<String, usize>>;
@@ -70,20 +74,14 @@ async fn is_open(cluster: &Cluster, name: &str) -> Result<bool> {
 /// Only the version that was seen to wait is evicted. The scheduler rewrites its reason at an uncordon, so a conflict is
 /// looked into; after any other refusal the pod is placed a little later all the same.
 async fn evict_while_waiting(cluster: &Cluster, api: &Api<Pod>, node: &Node, mut pod: Pod) -> Result<bool> {
-    let name = pod.name_any();
-    for _ in 0..3 {
+    for _ in 0..TRIES {
         let unchanged = Preconditions { uid: pod.uid(), resource_version: pod.resource_version() };
-        let delete_options = Some(DeleteParams::default().preconditions(unchanged));
-        let options = EvictParams { delete_options, ..EvictParams::default() };
-        let request = || async {
-            let answer = api.evict(&name, &options).await;
-            let is_conflict = matches!(&answer, Err(kube::Error::Api(status)) if status.code == 409);
-            Ok((!is_conflict).then_some(answer.is_ok()))
-        };
-        if let Some(is_evicted) = cluster.write(request).await?.unwrap_or(Some(false)) {
-            return Ok(is_evicted);
+        match ask_to_go(cluster, &pod, &DeleteParams::default().preconditions(unchanged), false).await? {
+            None => return Ok(true),
+            Some(refusal) if refusal.code != 409 => break,
+            Some(_) => {}
         }
-        match cluster.get(api, &name).await? {
+        match cluster.get(api, &pod.name_any()).await? {
             Some(now) if now.uid() == pod.uid() && waits_for(node, &now) => pod = now,
             _ => break,
         }
