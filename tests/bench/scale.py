@@ -18,6 +18,7 @@ PROCESSES = 10
 UPGRADE = f"nodeagent upgrade -l big --to {NEW} --max-unavailable 50 -o json"
 # Not subject to the apiserver's limits, and so not counted with the command's requests.
 BYSTANDER = "KUBECONFIG=bystander.conf"
+NEIGHBOURS = ["kube-apiserver", "etcd", "simulated-hosts"]
 
 
 def hosts(count: int) -> dict[str, str]:
@@ -129,6 +130,15 @@ def requests(lab: Lab, fate: str) -> float:
     return sum(map(float, re.findall(rf'^apiserver_flowcontrol_{fate}_requests_total{{flow_schema="benchmark".* (\S+)$', metrics, re.M)))
 
 
+def spent(lab: Lab) -> dict[str, float]:
+    """So far: the processor seconds of the command's neighbours, and the requests that are about a Lease."""
+    rows = [line.split() for line in subprocess.check_output(["ps", "-eo", "cputimes=,comm="], text=True).splitlines()]
+    seconds = {f"processor seconds of {name}": sum(float(row[0]) for row in rows if row[1] == name) for name in NEIGHBOURS}
+    metrics = lab.run(f"{BYSTANDER} kubectl get --raw /metrics")
+    leases = sum(map(float, re.findall(r'^apiserver_request_total{.*resource="leases".* (\S+)$', metrics, re.M)))
+    return seconds | {"API requests": requests(lab, "dispatched"), "requests about Leases": leases}
+
+
 def check_is_upgraded(lab: Lab, count: int) -> None:
     columns = "{range .items[*]}{.status.nodeInfo.kubeletVersion}{.spec.unschedulable} {end}"
     nodes = lab.run(f"{BYSTANDER} kubectl get nodes -l big -o jsonpath='{columns}'").split()
@@ -152,9 +162,10 @@ def rollout(count: int) -> Iterator[Sample]:
                 stored = json.loads(lab.run(f"{BYSTANDER} kubectl get --raw /api/v1/namespaces/nodeagent-system/configmaps"))
                 sizes[period] = max(len(json.dumps(found)) for found in stored["items"])
 
-        before = requests(lab, "dispatched")
+        before = spent(lab)
         figures, _ = measured(lab, ["outside"], f"{UPGRADE} --yes", 0, weigh)
-        figures |= {"API requests": requests(lab, "dispatched") - before, "largest object, KiB": max(sizes.values()) / 1024}
+        figures |= {name: total - before[name] for name, total in spent(lab).items()}
+        figures["largest object, KiB"] = max(sizes.values()) / 1024
         check_is_upgraded(lab, count)
         yield from named(f"rollout of {count}", figures)
 
