@@ -177,10 +177,11 @@ impl Agent {
         self.describe(self.entry(id)?)
     }
 
-    /// A parked operation that has been cancelled is still parked in the journal, until its runner has ended it.
+    /// Until its runner has ended, one that is over may be missing from the audit, and one that was cancelled while
+    /// parked is parked still.
     pub(crate) async fn settled_operation(&self, id: &str) -> Result<Operation> {
         let operation = self.operation(id)?;
-        if operation.progress.state != State::Parked {
+        if operation.progress.state.is_active() {
             return Ok(operation);
         }
         self.settle(&*self.store()?).await?;
