@@ -80,11 +80,16 @@ async fn a_rollout_that_stops_puts_the_prepared_worker_back() {
 async fn a_pause_puts_it_back_and_it_is_upgraded_after_all() {
     let fleet = Fleet::of(2).await;
     let before = machine(&fleet, 1);
-    let planned = fleet.plan(upgrade(), slow(json!({})), Local::default()).await.unwrap();
+    // The gate keeps w1 in flight, and so w2 from its turn, until the pause has landed.
+    let dir = tempfile::tempdir().unwrap();
+    let paused = dir.path().join("paused");
+    let gate = gated(&format!("test \"$NODEAGENT_NODE\" != w1 || test -e '{}'", paused.display()));
+    let planned = fleet.plan(upgrade(), slow(json!({})), gate).await.unwrap();
     let mut was_put_back = false;
     let steer = async |id: &str| {
         until(|| machine(&fleet, 1) != before).await;
         rollout::pause(&fleet.cluster, id, "colleague").await.unwrap();
+        std::fs::write(&paused, "").unwrap();
         until(|| machine(&fleet, 1) == before).await;
         was_put_back = true;
         rollout::unpause(&fleet.cluster, id, "colleague").await.unwrap();

@@ -65,8 +65,11 @@ async fn wherever_its_driver_dies_the_next_reboots_each_node_once() {
         }
         let planned = fleet.plan(reboot(), Pace::default(), Local::default()).await.unwrap();
         assert!(planned.is_resumed());
-        let ended = tokio::time::timeout(Duration::from_secs(9), drive(planned, |_| false, async |_| ())).await;
-        assert_eq!(ended.expect("it waited for a Lease").unwrap().outcome(), Ok(()), "{moment}");
+        let never_waits = |text: &str| {
+            assert!(!text.contains("for the Lease of"), "{text}");
+            false
+        };
+        assert_eq!(drive(planned, never_waits, async |_| ()).await.unwrap().outcome(), Ok(()), "{moment}");
         assert_eq!(
             (fleet.reboots(), fleet.cordoned_together().iter().map(Vec::len).max()),
             (vec![1, 1], Some(1)),
@@ -74,6 +77,18 @@ async fn wherever_its_driver_dies_the_next_reboots_each_node_once() {
         );
         assert_eq!(fleet.objects.observe("w1")["leftovers"], "[]", "{moment}");
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_watch_of_an_aborted_rollout_lasts_until_its_driver_has_let_go() {
+    let fleet = Fleet::of(1).await;
+    let planned = fleet.plan(reboot(), Pace::default(), Local::default()).await.unwrap();
+    let (id, driver) = (planned.rollout.header.id.clone(), planned.begin(Arc::new(|_, _| {})).await.unwrap());
+    rollout::abort(&fleet.cluster, &id, "colleague").await.unwrap();
+    let mut watch = std::pin::pin!(rollout::watch(&fleet.cluster, &id, |_| {}, |_| {}));
+    assert!(tokio::time::timeout(Duration::from_secs(2), &mut watch).await.is_err());
+    driver.release().await;
+    assert_eq!(watch.await.unwrap().header.phase, Phase::Aborted);
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -100,13 +100,18 @@ pub async fn watch(
 ) -> Result<Rollout> {
     let (cluster, mut last_renewal, mut quiet) = (&cluster.patient(waiting), None, 0);
     loop {
-        let rollout = find(cluster, Some(id)).await?;
-        show(&rollout);
-        if !rollout.header.phase.is_active() && rollout.count(super::Stage::is_busy) == 0 {
-            return Ok(rollout);
-        }
+        // Read first, so that the rollout has all that a driver wrote before it let go.
         let renewal = lease::look_at(cluster, LEASE).await?;
         quiet = if renewal == last_renewal { quiet + 1 } else { 0 };
+        let rollout = find(cluster, Some(id)).await?;
+        show(&rollout);
+        let is_driven = quiet < POLLS_WITHOUT_DRIVER
+            && renewal.as_ref().is_some_and(|(holder, _)| *holder == rollout.header.driver);
+        // After an abort, the driver may still be putting prepared nodes back.
+        let is_winding_down = rollout.header.phase == Phase::Aborted && is_driven;
+        if !rollout.header.phase.is_active() && rollout.count(super::Stage::is_busy) == 0 && !is_winding_down {
+            return Ok(rollout);
+        }
         if quiet >= POLLS_WITHOUT_DRIVER {
             let command = if rollout.header.phase == Phase::Aborted { "abort" } else { "resume" };
             let problem = Problem::failed(format!("rollout {id} is unfinished, and has no driver"));
