@@ -27,7 +27,8 @@ BOUNDS = [
 # Ten times the nodes may take ten times as much of each.
 LINEAR = ["seconds", "MiB", "API requests"]
 # These run again while a tenth of the agents hang, which must not cost a second timeout.
-HANGING, TIMEOUT_SECONDS = ["status of 1000", "preview of 500", "preview of 5000"], 15
+# One is the 5 s that a handshake may take, and for a preview the 2 s of its greeting too.
+TIMEOUT_SECONDS = {"status of 1000": 5, "preview of 500": 7, "preview of 5000": 7}
 
 
 def number(value: float) -> str:
@@ -66,10 +67,10 @@ def targets(samples: Samples) -> Iterator[list[str]]:
         large, small = f"rollout of 5000/{what}", f"rollout of 500/{what}"
         if large in samples and small in samples:
             yield ratio_row(samples, f"rollout of 5,000: {what}", large, small, 10, "500 nodes", "")
-    for command in HANGING:
+    for command, timeout in TIMEOUT_SECONDS.items():
         if hanging := samples.get(f"{command}, a tenth hanging/seconds"):
             healthy = samples[f"{command}/seconds"]
-            extra, most = median(hanging) - median(healthy), 1.5 * TIMEOUT_SECONDS
+            extra, most = median(hanging) - median(healthy), 1.5 * timeout
             result = f"{number(extra)} s more, {verdict(extra, most)}"
             yield [f"{command}, a tenth hanging", spread(hanging, "s"), f"none hanging: {spread(healthy, 's')}", f"{most} s more", result]
 
