@@ -110,9 +110,11 @@ async fn abort(which: &WhichRollout, consent: Consent, global: &Global, ui: &Ui)
             rollout::plan_wind_down(&cluster, &agents, found, Some(default_backups())).map_err(Failure::failed)?;
         found = drive(planned, &agents, ui).await?;
     }
-    let text = match driver.zip(in_flight(&found)) {
-        Some((driver, names)) => format!("{driver} finishes {names}."),
-        None => format!("\n\n{}", render::rollout::report(&found, None)),
+    let text = match (driver.filter(|driver| *driver == found.header.driver), in_flight(&found)) {
+        (Some(driver), Some(names)) => format!("{driver} finishes {names}."),
+        // It may still be putting back a node that it prepared, so a report would come too soon.
+        (Some(driver), None) => format!("{driver} is ending it; `nodeagent rollouts watch` waits for that."),
+        (None, _) => format!("\n\n{}", render::rollout::report(&found, None)),
     };
     tell(found.header.clone(), found, &text, ui);
     Ok(())
