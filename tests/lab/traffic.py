@@ -1,6 +1,7 @@
 """A four-replica Service, and the requests that are made of it while a command runs."""
 
 import subprocess
+import sys
 import threading
 import time
 import urllib.request
@@ -47,6 +48,8 @@ def start(done: threading.Event) -> list[bool]:
     def call() -> None:
         while not done.wait(0.05) and len(results) < MOST_REQUESTS:
             results.append(answers())
+            if not results[-1]:
+                print(f"a request failed at {time.strftime('%T')}", file=sys.stderr, flush=True)
 
     threading.Thread(target=call, daemon=True).start()
     return results

@@ -28,9 +28,10 @@ impl Lab {
         steady.wait_for("steady\n");
         work();
         steady.type_line("");
-        let traffic: Traffic = serde_json::from_value(steady.wait().json()).expect("reading the traffic");
+        let ran = steady.wait();
+        let traffic: Traffic = serde_json::from_value(ran.json()).expect("reading the traffic");
         eprintln!("{traffic:?}");
-        assert!(traffic.failed == 0 && traffic.requests > 0, "{traffic:?}");
+        assert!(traffic.failed == 0 && traffic.requests > 0, "{ran}");
         traffic
     }
 
