@@ -14,7 +14,10 @@ fn upgrade_under_requests(lab: &Lab) {
     // The pods of the one worker need somewhere to go.
     lab.run("kubectl taint nodes -l node-role.kubernetes.io/control-plane node-role.kubernetes.io/control-plane-").ok();
     lab.run("kubectl create configmap before").ok();
-    lab.steadily(|| eprintln!("{}", lab.run(ALL).exits(0).says("Backup: etcd snapshot and keys of cp")));
+    lab.steadily(|| {
+        let ran = lab.run(ALL).exits(0).says("Backup: etcd snapshot and keys of cp");
+        eprintln!("{}", ran.says("run unchanged for 20 s"));
+    });
     assert_eq!(versions(lab), "v1.33.4");
     lab.assert_serves("w2", "1.33.4");
     lab.run(ALL).exits(0).says("Nothing to do");

@@ -4,6 +4,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     net::IpAddr,
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 use async_trait::async_trait;
@@ -235,6 +236,10 @@ impl Runtime for SimulatedMachine {
         });
         let control_plane = COMPONENTS.map(component).into_iter().filter(|_| parts.control_plane_runs);
         Ok(control_plane.chain(parts.pod_runs.then_some(pod)).collect())
+    }
+
+    fn settling_time(&self) -> Duration {
+        Duration::ZERO
     }
 
     async fn ensure_image(&self, _: &str, image: &str) -> Result<()> {

@@ -1,6 +1,6 @@
 //! Steps on a control plane's static pods.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use nodeagent_engine::{Action, Notes, StepResult};
 use nodeagent_host::{
@@ -10,6 +10,7 @@ use nodeagent_host::{
 };
 use nodeagent_proto::{Effect, Problem, Result, Version};
 use serde::{Deserialize, Serialize};
+use tokio::{sync::Mutex, time::Instant};
 
 use super::{
     DONE, MINUTE, Machine, patiently,
@@ -142,7 +143,8 @@ fn was_put_back(problem: &Problem) -> bool {
     ["recover everything into the earlier state", "rolled the state back"].iter().any(|it| problem.detail.contains(it))
 }
 
-async fn check_health(host: &Host) -> Result<()> {
+/// Returns the containers that it found healthy.
+async fn check_health(host: &Host) -> Result<BTreeSet<String>> {
     let pods = host.runtime.pods(&kubelet::cri_socket(&host.paths)).await?;
     for component in COMPONENTS.into_iter().filter(|component| manifest(&host.paths, component).exists()) {
         let name = format!("kube-system/{component}-");
@@ -153,10 +155,33 @@ async fn check_health(host: &Host) -> Result<()> {
             return Err(Problem::failed("this node's etcd member is not healthy"));
         }
     }
-    match StaticPod::read(&host.paths, "kube-apiserver")?.and_then(|pod| pod.address()) {
-        Some(address) => host.apiserver.check_ready(address).await,
-        None => Ok(()),
+    if let Some(address) = StaticPod::read(&host.paths, "kube-apiserver")?.and_then(|pod| pod.address()) {
+        host.apiserver.check_ready(address).await?;
     }
+    Ok(pods.into_iter().filter(|pod| pod.is_control_plane).flat_map(|pod| pod.running_containers).collect())
+}
+
+/// Waits until `check` has found the same containers healthy for all of `span`.
+async fn until_settled<F: Future<Output = Result<BTreeSet<String>>>>(
+    span: Duration,
+    notes: &Notes,
+    check: impl Fn() -> F,
+) -> Result<()> {
+    let streak = Mutex::new(None);
+    let is_settled = || async {
+        let mut streak = streak.lock().await;
+        let (earlier, containers) = (streak.take(), check().await?);
+        let since = earlier.filter(|(seen, _)| *seen == containers).map_or_else(Instant::now, |(_, since)| since);
+        *streak = Some((containers, since));
+        if since.elapsed() < span {
+            return Err(Problem::failed(format!(
+                "the control plane has yet to run unchanged for {} s",
+                span.as_secs()
+            )));
+        }
+        Ok(())
+    };
+    patiently(MINUTE * 10, notes, is_settled).await
 }
 
 #[derive(Serialize, Deserialize)]
@@ -178,8 +203,8 @@ impl Action for AwaitControlPlane {
         MINUTE * 15
     }
 
-    async fn run(&self, machine: &Machine, notes: &Notes) -> StepResult {
-        patiently(MINUTE * 10, notes, || check_health(&machine.host)).await?;
+    async fn run(&self, Machine { host, .. }: &Machine, notes: &Notes) -> StepResult {
+        until_settled(host.runtime.settling_time(), notes, || check_health(host)).await?;
         DONE
     }
 }
@@ -230,5 +255,30 @@ impl Action for Dismantle {
         [manifest(paths, "etcd"), paths.etcd_peers()].iter().try_for_each(|file| files::remove(file))?;
         archive::sync(paths, &host.mounts.all()?)?;
         DONE
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// `running` gives the one healthy container, if any, at each second.
+    async fn seconds_to_settle(running: impl Fn(u64) -> Option<u64>) -> Result<u64> {
+        let started = Instant::now();
+        let check = || async {
+            let id = running(started.elapsed().as_secs()).ok_or_else(|| Problem::failed("etcd is not running"))?;
+            Ok([id.to_string()].into())
+        };
+        until_settled(Duration::from_secs(20), &Notes::new(|_| ()), check).await.map(|()| started.elapsed().as_secs())
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_restart_or_a_lapse_begins_the_wait_again() {
+        assert_eq!(seconds_to_settle(|_| Some(1)).await.unwrap(), 20);
+        assert!((25..=27).contains(&seconds_to_settle(|second| Some(u64::from(second >= 5))).await.unwrap()));
+        let lapse = seconds_to_settle(|second| (!(10..15).contains(&second)).then_some(1));
+        assert!((35..=37).contains(&lapse.await.unwrap()));
+        let crash_loop = seconds_to_settle(|second| Some(second / 10)).await;
+        assert!(crash_loop.unwrap_err().detail.contains("unchanged for 20 s"));
     }
 }

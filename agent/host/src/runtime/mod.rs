@@ -40,6 +40,12 @@ pub trait Runtime: Send + Sync {
     async fn pods(&self, socket: &str) -> Result<Vec<Pod>>;
     async fn remove_pod(&self, socket: &str, pod: &Pod) -> Result<()>;
 
+    /// How long a control plane's containers must run unchanged to count as back. A new minor's kubelet replaces them
+    /// all some seconds after it starts, and a leader that ends with them is succeeded only after its Lease of 15 s.
+    fn settling_time(&self) -> Duration {
+        Duration::from_secs(20)
+    }
+
     /// Pulls the image unless the runtime has it, so that a node with no registry can have it loaded by hand.
     async fn ensure_image(&self, _socket: &str, _image: &str) -> Result<()> {
         unsupported("pull images")
