@@ -16,7 +16,7 @@ fn upgrade_under_requests(lab: &Lab) {
     lab.run("kubectl create configmap before").ok();
     lab.steadily(|| {
         let ran = lab.run(ALL).exits(0).says("Backup: etcd snapshot and keys of cp");
-        eprintln!("{}", ran.says("run unchanged for 20 s"));
+        eprintln!("{}", ran.says("run unchanged for 30 s"));
     });
     assert_eq!(versions(lab), "v1.33.4");
     lab.assert_serves("w2", "1.33.4");

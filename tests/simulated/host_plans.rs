@@ -216,6 +216,14 @@ async fn nothing_touches_a_control_plane_that_etcd_cannot_spare() {
 }
 
 #[tokio::test]
+async fn a_control_plane_is_not_back_while_its_containers_keep_changing() {
+    let world = HostWorld::new("upgrade-control-plane").await;
+    world.machine.parts().control_plane_restarts = Some(12);
+    world.command(&Faults::default()).await.unwrap();
+    assert_eq!(world.machine.parts().control_plane_restarts, Some(0));
+}
+
+#[tokio::test]
 async fn an_agent_that_is_unfit_is_refused_or_taken_back() {
     for (program, state, why) in [
         ("garbage", State::Refused, "does not run here"),

@@ -42,6 +42,8 @@ impl Lab {
         let ran = upgrade();
         eprintln!("{ran}");
         judge.type_line(&ran.code.to_string());
-        (ran, serde_json::from_value(judge.wait().json()).expect("reading the verdict"))
+        let judged = judge.wait();
+        eprint!("{}", judged.stderr);
+        (ran, serde_json::from_value(judged.json()).expect("reading the verdict"))
     }
 }

@@ -53,6 +53,8 @@ pub struct Parts {
     pub reboots: u32,
     pub images: BTreeSet<String>,
     pub control_plane_runs: bool,
+    /// How many more looks at its pods find new containers.
+    pub control_plane_restarts: Option<u32>,
     pub etcd_members: Vec<Member>,
     pub windows: Option<Facts>,
     pub lacks_kubelet_service: bool,

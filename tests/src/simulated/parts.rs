@@ -229,17 +229,20 @@ impl Runtime for SimulatedMachine {
             is_up: true,
             running_containers: vec!["1".into()],
         };
-        let (parts, component) = (self.parts(), |name| Pod {
+        let mut parts = self.parts();
+        parts.control_plane_restarts = parts.control_plane_restarts.map(|left| left.saturating_sub(1));
+        let component = |name| Pod {
             name: format!("kube-system/{name}-{}", self.name),
             is_control_plane: true,
+            running_containers: vec![parts.control_plane_restarts.unwrap_or(1).to_string()],
             ..pod.clone()
-        });
+        };
         let control_plane = COMPONENTS.map(component).into_iter().filter(|_| parts.control_plane_runs);
         Ok(control_plane.chain(parts.pod_runs.then_some(pod)).collect())
     }
 
     fn settling_time(&self) -> Duration {
-        Duration::ZERO
+        self.parts().control_plane_restarts.map_or(Duration::ZERO, |_| Duration::from_millis(10))
     }
 
     async fn ensure_image(&self, _: &str, image: &str) -> Result<()> {

@@ -146,11 +146,15 @@ fn was_put_back(problem: &Problem) -> bool {
 /// Returns the containers that it found healthy.
 async fn check_health(host: &Host) -> Result<BTreeSet<String>> {
     let pods = host.runtime.pods(&kubelet::cri_socket(&host.paths)).await?;
+    let mut containers = BTreeSet::new();
     for component in COMPONENTS.into_iter().filter(|component| manifest(&host.paths, component).exists()) {
         let name = format!("kube-system/{component}-");
-        if !pods.iter().any(|pod| pod.name.starts_with(&name) && !pod.running_containers.is_empty()) {
+        let named = || pods.iter().filter(|pod| pod.name.starts_with(&name));
+        if named().all(|pod| pod.running_containers.is_empty()) {
             return Err(Problem::failed(format!("{component} is not running")));
         }
+        // By name alone, a job such as etcd-backup would count too.
+        containers.extend(named().filter(|pod| pod.is_control_plane).flat_map(|pod| pod.running_containers.clone()));
         if component == "etcd" && !host.etcd.members().await?.iter().any(|member| member.is_own && member.is_healthy) {
             return Err(Problem::failed("this node's etcd member is not healthy"));
         }
@@ -158,7 +162,7 @@ async fn check_health(host: &Host) -> Result<BTreeSet<String>> {
     if let Some(address) = StaticPod::read(&host.paths, "kube-apiserver")?.and_then(|pod| pod.address()) {
         host.apiserver.check_ready(address).await?;
     }
-    Ok(pods.into_iter().filter(|pod| pod.is_control_plane).flat_map(|pod| pod.running_containers).collect())
+    Ok(containers)
 }
 
 /// Waits until `check` has found the same containers healthy for all of `span`.
@@ -192,7 +196,7 @@ impl Action for AwaitControlPlane {
     const NAME: &'static str = "await-control-plane";
 
     fn summary(&self) -> String {
-        "Wait until this node's etcd member and apiserver serve".into()
+        "Wait until this node's etcd member and apiserver serve, and stay up".into()
     }
 
     fn effect(&self) -> Effect {

@@ -41,9 +41,9 @@ pub trait Runtime: Send + Sync {
     async fn remove_pod(&self, socket: &str, pod: &Pod) -> Result<()>;
 
     /// How long a control plane's containers must run unchanged to count as back. A new minor's kubelet replaces them
-    /// all some seconds after it starts, and a leader that ends with them is succeeded only after its Lease of 15 s.
+    /// all some seconds after it starts, and a leader that ends with them may have no successor for 24 s.
     fn settling_time(&self) -> Duration {
-        Duration::from_secs(20)
+        Duration::from_secs(30)
     }
 
     /// Pulls the image unless the runtime has it, so that a node with no registry can have it loaded by hand.
