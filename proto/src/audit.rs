@@ -30,6 +30,34 @@ pub struct AuditEntry {
     /// The id of the operation that it began, steered or ended.
     pub operation: Option<String>,
     pub result: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub deed: Option<Deed>,
+}
+
+/// Something that no agent had a part in, as whoever did it reports it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Deed {
+    pub kind: DeedKind,
+    /// What it was done to. Another agent keeps it for a node that is down.
+    pub node: String,
+    #[serde(default)]
+    pub detail: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum DeedKind {
+    Cordon,
+    Uncordon,
+    Drain,
+    Label,
+    Taint,
+    Adopt,
+    Backup,
+    /// Also what a kind from a newer version reads as.
+    #[serde(other)]
+    Other,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

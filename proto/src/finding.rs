@@ -89,11 +89,14 @@ ids! {
     RESOLVER_UNUSABLE = "resolver-unusable",
     ADDRESS_WRONG = "address-wrong",
     NODE_OVERLOADED = "node-overloaded",
+    AUTOMATIC_UPDATES = "automatic-updates",
     KUBELET_UNREACHABLE = "kubelet-unreachable",
     NODE_TWIN = "node-twin",
     AGENT_UNREACHABLE = "agent-unreachable",
     NODE_CONDITION = "node-condition",
     JOB_ABANDONED = "job-abandoned",
+    ABSENCE_OVERDUE = "absence-overdue",
+    KURED_RUNNING = "kured-running",
     POD_STUCK = "pod-stuck",
     MACHINE_UNSHIELDED = "machine-unshielded",
     WINDOWS_UNSUPPORTED = "windows-unsupported",
@@ -160,6 +163,12 @@ pub struct Diagnosis {
     pub findings: Vec<Finding>,
     /// What could not be looked at, and why.
     pub unchecked: Vec<Unavailable>,
+    /// Who has taken the node out, and why.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub absence: Option<String>,
+    /// What that absence accounts for, and so is no finding.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub expected: Vec<Finding>,
 }
 
 /// A join to check the machine for.

@@ -6,7 +6,10 @@ use regex::Regex;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Blueprint, Problem, Restore, RestoreStage, Result, Token, VersionRequest, text::pattern};
+use crate::{
+    Blueprint, Disruption, Patching, Problem, Rebooting, Restore, RestoreStage, Result, Token, VersionRequest, Wanted,
+    text::pattern,
+};
 
 /// The units that may be controlled: an allow-list.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
@@ -73,7 +76,9 @@ display_as_on_the_wire!(
     crate::NodeRole,
     crate::AuditChain,
     crate::Code,
-    crate::LogSource
+    crate::LogSource,
+    crate::DeedKind,
+    Disruption
 );
 
 /// How a node finds its cluster, and how it knows that it found the right one.
@@ -287,6 +292,37 @@ pub enum Intent {
         /// Another control plane. This one advertises the address from which it reaches that.
         #[serde(default)]
         neighbour: Option<IpAddr>,
+    },
+    /// Downloads the operating system's updates, and saves the packages that they replace. Changes nothing else.
+    StagePatches {
+        patching: Patching,
+    },
+    /// Installs what was staged, with no repository. It puts that back if it fails.
+    InstallPatches {
+        restore_point: String,
+    },
+    /// By default the latest.
+    RestorePatches {
+        #[serde(default)]
+        restore_point: Option<String>,
+    },
+    /// Refused if the change would need more than `up_to`. It restarts what must be, and leaves a reboot to the caller.
+    ApplySettings {
+        wanted: Wanted,
+        restore_point: String,
+        up_to: Disruption,
+    },
+    /// By default the latest.
+    RestoreSettings {
+        #[serde(default)]
+        restore_point: Option<String>,
+    },
+    /// Reboots, or else restarts the stale services.
+    Activate {
+        reboot: Rebooting,
+        /// Of a patch: the services that ran before it must not have failed.
+        #[serde(default)]
+        restore_point: Option<String>,
     },
 }
 

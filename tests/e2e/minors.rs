@@ -1,7 +1,7 @@
 //! What a new minor of Kubernetes, or containerd 2, needs of a node.
 
 use nodeagent_host::minors::TABLE;
-use nodeagent_tests::lab::Lab;
+use nodeagent_tests::lab::{Background, Lab};
 
 use crate::IN_PLACE;
 
@@ -29,14 +29,10 @@ fn the_real_kubelets_lack_what_the_table_says_that_they_removed() {
         .says("remove --register-schedulable from /etc/default/kubelet");
 }
 
-/// A registry with a private CA, which containerd 2 would stop trusting without a word.
-#[test]
-#[ignore = "`tests/run --all` runs it"]
-fn containerd_2_gets_a_migrated_configuration_and_an_undo_gives_the_old_one_back() {
-    let lab = Lab::with_worker("1.34.3+containerd1");
+/// The lab's images at 10.77.0.1:5443, under the certificate in the file `ca`.
+pub fn private_registry(lab: &Lab) -> Background {
     lab.run(
-        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=r -addext subjectAltName=IP:10.77.0.1 -keyout key -out ca
-         lab on w1 tee /etc/registry.crt <ca",
+        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=r -addext subjectAltName=IP:10.77.0.1 -keyout key -out ca",
     )
     .ok();
     let server = r#"
@@ -49,7 +45,16 @@ tls.load_cert_chain("ca", "key")
 server.socket = tls.wrap_socket(server.socket, server_side=True)
 server.serve_forever()"#;
     std::fs::write(lab.dir.path().join("registry.py"), server).unwrap();
-    let _registry = lab.spawn("python3 registry.py");
+    lab.spawn("python3 registry.py")
+}
+
+/// A registry with a private CA, which containerd 2 would stop trusting without a word.
+#[test]
+#[ignore = "`tests/run --all` runs it"]
+fn containerd_2_gets_a_migrated_configuration_and_an_undo_gives_the_old_one_back() {
+    let lab = Lab::with_worker("1.34.3+containerd1");
+    let _registry = private_registry(&lab);
+    lab.run("lab on w1 tee /etc/registry.crt <ca").ok();
     lab.on(
         "w1",
         r#"cd /etc/containerd; rm -r certs.d; sed -i '/\.registry\]\|config_path/d' config.toml

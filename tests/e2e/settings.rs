@@ -6,7 +6,7 @@ use crate::{IN_PLACE, REJOIN};
 
 const BASE: &str = "/var/lib/nodeagent/kubelet-base.json";
 
-fn set_in_cluster(lab: &Lab, pods: u32) {
+pub fn set_in_cluster(lab: &Lab, pods: u32) {
     let mut map = lab.get("configmap -n kube-system kubelet-config");
     let others = map["data"]["kubelet"].as_str().unwrap().lines().filter(|line| !line.starts_with("maxPods"));
     map["data"]["kubelet"] = format!("{}\nmaxPods: {pods}\n", others.collect::<Vec<_>>().join("\n")).into();

@@ -83,3 +83,37 @@ fn slowest_a_virtual_machine_is_added_upgraded_through_a_power_cut_rebooted_and_
     assert_eq!(servers(), "192.0.2.100:443");
     in_vm(&lab, "! ip link show kube-ipvs0 && ! ipset list -n | grep KUBE").ok();
 }
+
+#[test]
+#[ignore = "takes a quarter of an hour; `tests/run --sweep` runs it"]
+fn slowest_a_real_kernel_is_installed_and_settings_outlast_its_reboot() {
+    let mut lab = Lab::shared().for_good();
+    let _alone = lab.take_all_cores();
+    lab.lab(&["vm", "create", "w1", "1.34.3"]);
+    lab.run("vm join w1; lab updates offer kernel w1").ok();
+    let kernel = || in_vm(&lab, "echo $(sysctl -n vm.swappiness) $(ls /sys/module | grep -x dummy)").ok();
+    let apply = |settings: &str| {
+        eprintln!(
+            "{}",
+            lab.run(&format!("echo '{settings}' >vm.yaml; nodeagent config apply w1 -f vm.yaml {PATIENT}")).exits(0)
+        );
+    };
+    let (before, old) = (kernel(), in_vm(&lab, "uname -r").ok());
+    apply("{sysctls: {vm.swappiness: 7}, modules: [dummy]}");
+    assert_eq!(kernel(), "7 dummy");
+
+    // A /boot that is too small for one more.
+    let patch = format!("nodeagent os patch w1 {PATIENT}");
+    in_vm(&lab, "mkdir /run/boot; mount -t tmpfs -o size=$(($(du -sm /boot | cut -f1) + 8))m tmpfs /run/boot; cp -a /boot/. /run/boot; mount --bind /run/boot /boot").ok();
+    lab.run(&patch).exits(3).says("/boot");
+    in_vm(&lab, "umount /boot /run/boot").ok();
+
+    let traffic = lab.steadily(|| eprintln!("{}", lab.run(&patch).exits(0)));
+    let found = lab.run("nodeagent os updates w1 -o json").exits(0).json()["nodes"][0]["updates"].take();
+    let new = in_vm(&lab, "uname -r").ok();
+    assert_eq!((&found["installed_kernels"], &found["reboot"]["answer"]), (&json!([old, new]), &json!("not-required")));
+    assert_eq!((traffic.cordoned, kernel()), (vec!["w1".into()], "7 dummy".into()));
+    apply("{sysctls: {}, modules: []}");
+    assert_eq!(kernel(), format!("{before} dummy"));
+    in_vm(&lab, "! grep -r 'dummy\\|swappiness' /etc/modules-load.d /etc/sysctl.d").ok();
+}

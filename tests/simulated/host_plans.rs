@@ -8,15 +8,15 @@ use nodeagent_daemon::{Agent, Machine};
 use nodeagent_engine::{Entry, OperationJournal, Store};
 use nodeagent_host::{certificates, etcd::Member, files};
 use nodeagent_proto::{
-    Blueprint, Intent, OperationRequest, Plan, Progress, Restore, RestoreStage, Result, SecretFiles, ServiceAction,
-    State, Strategy, Unit, Upgrade,
+    Blueprint, Disruption, Intent, OperationRequest, Patching, Plan, Progress, Rebooting, Restore, RestoreStage,
+    Result, SecretFiles, ServiceAction, State, Strategy, Unit, Upgrade,
 };
 use nodeagent_tests::{
     exhaust::{Faults, Observation, World, exhaust},
     simulated::{SimulatedCluster, SimulatedMachine},
 };
 
-pub const KINDS: [&str; 37] = [
+pub const KINDS: [&str; 44] = [
     "service",
     "snapshot",
     "pin",
@@ -54,7 +54,18 @@ pub const KINDS: [&str; 37] = [
     "replace-control-plane",
     "finish-control-plane",
     "join-control-plane",
+    "stage-patches",
+    "install-patches",
+    "restore-patches",
+    "activate",
+    "settings",
+    "settings-control-plane",
+    "restore-settings",
 ];
+
+const PATCHING: [&str; 3] = ["stage-patches", "install-patches", "activate"];
+
+const SCHEDULER: &str = "etc/kubernetes/manifests/kube-scheduler.yaml";
 
 const RESTORING: [&str; 3] = ["build-control-plane", "replace-control-plane", "finish-control-plane"];
 
@@ -126,6 +137,24 @@ impl HostWorld {
             let member =
                 |name: &str| Member { name: name.into(), is_own: false, is_healthy: true, votes: true, version: None };
             world.machine.parts().etcd_members = ["cp", "cp2"].map(member).into();
+        } else if let Some(stage) = PATCHING.iter().position(|it| *it == kind.replace("restore-patches", "activate")) {
+            for earlier in &PATCHING[..stage] {
+                assert_eq!(world.run(earlier, &Faults::default()).await.unwrap().1.state, State::Succeeded);
+            }
+        } else if kind.contains("settings") {
+            world.machine.write("proc/sys/vm/swappiness", "60");
+            let config = serde_json::json!({"scheduler": {"extraArgs": [{"name": "v", "value": "3"}]}});
+            world
+                .cluster
+                .apply("configmaps", serde_json::json!({"metadata": {"name": "kubeadm-config"}, "data": config}));
+            if kind == "settings-control-plane" {
+                world.machine.write(
+                    SCHEDULER,
+                    "spec:\n  containers:\n  - command:\n    - kube-scheduler\n    image: kube-scheduler:v1.31.4\n",
+                );
+            } else if kind == "restore-settings" {
+                assert_eq!(world.run("settings", &Faults::default()).await.unwrap().1.state, State::Succeeded);
+            }
         } else if kind == "rollback" {
             for earlier in ["prepare", "rejoin"] {
                 assert_eq!(world.run(earlier, &Faults::default()).await.unwrap().1.state, State::Succeeded);
@@ -172,6 +201,19 @@ impl HostWorld {
                 send("pki/ca.key", "the key");
                 Intent::JoinControlPlane { discovery, node_name: Some("w1".into()), neighbour: None }
             }
+            "stage-patches" => {
+                Intent::StagePatches { patching: Patching { restore_point: "before".into(), ..Patching::default() } }
+            }
+            "install-patches" => Intent::InstallPatches { restore_point: "before".into() },
+            "restore-patches" => Intent::RestorePatches { restore_point: None },
+            "activate" => Intent::Activate { reboot: Rebooting::Never, restore_point: Some("before".into()) },
+            "settings" | "settings-control-plane" => {
+                let settings = serde_json::json!({"kubelet": {"maxPods": 200}, "sysctls": {"vm.swappiness": "1"}});
+                let wanted =
+                    serde_json::from_value(serde_json::json!({"settings": settings, "control_plane": true})).unwrap();
+                Intent::ApplySettings { wanted, restore_point: "before".into(), up_to: Disruption::Restart }
+            }
+            "restore-settings" => Intent::RestoreSettings { restore_point: None },
             "service" => Intent::Service { action: ServiceAction::Start, unit: Unit::Kubelet },
             "snapshot" => Intent::EtcdSnapshot {},
             "pin" => Intent::PinPackages { version: upgrade.version },
@@ -283,6 +325,9 @@ impl World for HostWorld {
             ] {
                 seen.insert(file.into(), format!("{:?}", files::read_text(&self.machine.paths.join(file))));
             }
+        }
+        if self.kind == "settings-control-plane" {
+            seen.insert("scheduler".into(), format!("{:?}", files::read_text(&self.machine.paths.join(SCHEDULER))));
         }
         if self.kind.starts_with("renew") {
             let all = certificates::all(&self.machine.paths).into_iter().flatten();

@@ -100,7 +100,9 @@ impl JobWorld {
         let own = RunningAgent::start(&w1, &authority).await;
         let addresses = [("cp", &others[0]), ("w2", &others[1]), ("w1", &own)]
             .map(|(name, agent)| (name.into(), agent.address.clone()));
-        let needs_admin = scenario.on_control_plane || matches!(scenario.kind.family(), Family::Join | Family::Leave);
+        let needs_admin = scenario.on_control_plane
+            || matches!(scenario.kind.family(), Family::Join | Family::Leave)
+            || json!(scenario.kind).to_string().contains("\"configure\":{");
         let identity =
             authority.issue_user("tester", if needs_admin { Role::Admin } else { Role::Operator }, 1).unwrap();
         let mut agents = Agents { identity, addresses: addresses.into(), proxy: None };
@@ -111,6 +113,9 @@ impl JobWorld {
         if let JobKind::Rollback(_) = world.scenario.kind {
             let rejoin = JobKind::examples().into_iter().filter(|kind| kind.name() == "upgrade").nth(1).unwrap();
             world.run("w1", &rejoin).await.unwrap().unwrap().result().unwrap();
+        }
+        if let JobKind::Revert(_) = world.scenario.kind {
+            world.run("w1", &example("maintain")).await.unwrap().unwrap().result().unwrap();
         }
         world
     }

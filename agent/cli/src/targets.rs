@@ -14,10 +14,11 @@ use nodeagent_fleet::{
         KnownAs,
         nodes::{self, Node, Summary},
     },
+    deeds,
     inventory::{self, Inventory, Remembered},
 };
 use nodeagent_pki::Identity;
-use nodeagent_proto::{Code, LOCAL_SOCKET, Problem, Result, Status, Unavailable, Unit};
+use nodeagent_proto::{Code, Deed, LOCAL_SOCKET, Problem, Result, Status, Unavailable, Unit};
 
 use crate::{
     args::{Global, ManagementAccess, Nodes, Targets, UnitName},
@@ -109,6 +110,25 @@ impl Global {
     pub fn fleet(&self) -> Result<Agents> {
         let agents = self.fleet_quietly()?;
         warn_of_expiry(&agents.identity).map(|()| agents)
+    }
+
+    /// For what needs no identity: without one, the login stands in.
+    pub fn own_name(&self) -> String {
+        let certified = self.fleet_quietly().map(|agents| agents.identity.principal.name);
+        certified.ok().or(std::env::var("USER").ok()).unwrap_or("someone".into())
+    }
+
+    /// Puts what has been done through the apiserver into the audit. Each deed comes with its node's address.
+    pub async fn record(&self, done: &[(Option<String>, Deed)]) {
+        if done.is_empty() || !Identity::exists(&home()) {
+            return;
+        }
+        let cluster = self.connection.get().and_then(|connected| connected.as_ref().ok());
+        let unrecorded = match self.fleet_quietly() {
+            Ok(agents) => deeds::record(cluster, &agents, done).await,
+            Err(problem) => Some(problem),
+        };
+        unrecorded.iter().for_each(|problem| ui::warn(&format!("that is done, but is in no audit: {problem}")));
     }
 
     /// For a command that may have no use for it.

@@ -19,6 +19,7 @@ use crate::{
     render::{
         plan::remarks,
         text::{hanging, remark, tagged, to_stderr},
+        wrap,
     },
 };
 
@@ -60,6 +61,11 @@ impl Ui {
 
     /// A result for people. The JSON document stands in for it.
     pub fn print(&self, text: &str) {
+        self.print_as_is(&wrap::text(text, wrap::width_of(&console::Term::stdout())));
+    }
+
+    /// For logs, scripts and data, whose lines are never broken.
+    pub fn print_as_is(&self, text: &str) {
         if !self.is_json() {
             let _ = writeln!(std::io::stdout(), "{}", printable(text.trim_end()));
         }

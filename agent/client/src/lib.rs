@@ -11,11 +11,13 @@ use std::{collections::BTreeMap, net::IpAddr, path::Path, time::Duration};
 pub use address::{Address, Proxy};
 pub use follow::{ROLLED_BACK, outcome};
 use futures::{Stream, TryStreamExt};
+use jiff::Timestamp;
 use nodeagent_pki::{Expected, Identity};
 use nodeagent_proto::{
-    Audit, BackupKey, Blueprint, Claim, Diagnosis, DoctorRequest, Etcd, Grant, KeyRequest, LogSource, Operation,
-    OperationRequest, Plan, Probe, ProbeResult, PublicIdentity, Repository, RestorePreview, Result, Revocation,
-    Revocations, SecretFiles, Snapshot, Status, Unit, Upload,
+    Audit, BackupKey, Blueprint, Claim, Deed, DeedKind, Diagnosis, DoctorRequest, Drift, Etcd, Grant, KeyRequest,
+    LogSource, Operation, OperationRequest, OsUpdates, PatchPreview, Patching, Plan, Probe, ProbeResult,
+    PublicIdentity, ReadBack, Repository, RestorePreview, Result, Revocation, Revocations, SecretFiles, Snapshot,
+    Status, Unit, Upload, Wanted,
 };
 use reqwest::Method;
 use transport::Transport;
@@ -176,6 +178,33 @@ impl Client {
     /// The newest `limit` records, and the verdict on all of them.
     pub async fn audit(&self, limit: u32) -> Result<Audit> {
         self.0.json(self.0.request(Method::GET, &["audit"]).query(&[("limit", limit)]).timeout(SLOW)).await
+    }
+
+    /// The same, of the records since then, or of the deeds of one kind.
+    pub async fn search_audit(&self, limit: u32, since: Option<Timestamp>, deed: Option<DeedKind>) -> Result<Audit> {
+        let request = self.0.request(Method::GET, &["audit"]).query(&[("limit", limit)]).query(&[("since", since)]);
+        self.0.json(request.query(&[("deed", deed)]).timeout(SLOW)).await
+    }
+
+    pub async fn record_deed(&self, deed: &Deed) -> Result<()> {
+        self.0.send(self.0.request(Method::POST, &["audit", "deeds"]).json(deed).timeout(QUICK)).await.map(drop)
+    }
+
+    pub async fn os_updates(&self) -> Result<OsUpdates> {
+        self.0.json(self.0.request(Method::GET, &["os", "updates"]).timeout(SLOW * 2)).await
+    }
+
+    pub async fn preview_patch(&self, patching: &Patching) -> Result<PatchPreview> {
+        self.0.json(self.0.request(Method::POST, &["os", "preview"]).json(patching).timeout(SLOW * 2)).await
+    }
+
+    pub async fn drift(&self, wanted: &Wanted) -> Result<Drift> {
+        self.0.json(self.0.request(Method::POST, &["settings", "drift"]).json(wanted).timeout(SLOW)).await
+    }
+
+    /// Each setting that was applied and is not in effect.
+    pub async fn read_back(&self, asked: &ReadBack) -> Result<Vec<String>> {
+        self.0.json(self.0.request(Method::POST, &["settings", "read-back"]).json(asked).timeout(QUICK)).await
     }
 
     pub async fn identity(&self) -> Result<PublicIdentity> {

@@ -139,6 +139,7 @@ impl AuditLog {
     /// A change is on disk when this returns, and is not to be made if it fails.
     pub fn append(&self, chain: AuditChain, mut entry: AuditEntry) -> Result<()> {
         [&mut entry.caller, &mut entry.request, &mut entry.result].into_iter().for_each(shorten);
+        entry.deed.iter_mut().for_each(|deed| shorten(&mut deed.detail));
         let name = chain.to_string();
         self.with(|db| {
             db.pragma_update(None, "synchronous", if chain == AuditChain::Changes { "FULL" } else { "NORMAL" })?;
@@ -192,15 +193,21 @@ impl AuditLog {
 
     /// The newest `limit` records of each chain, and the verdict on all.
     pub fn read(&self, limit: u32) -> Result<Audit> {
+        self.read_some(limit, |_| true)
+    }
+
+    /// The same, of the records that are wanted.
+    pub fn read_some(&self, limit: u32, is_wanted: impl Fn(&AuditRecord) -> bool) -> Result<Audit> {
         let mut audit = Audit { records: Vec::new(), chains: Vec::new() };
         for chain in AuditChain::ALL {
             self.with(|db| {
                 audit.chains.push(verify(db, chain, lock(&self.heads).get(&chain.to_string()))?);
-                let mut newest =
-                    db.prepare("SELECT record, hash FROM records WHERE chain = ?1 ORDER BY seq DESC LIMIT ?2")?;
-                for row in newest.query_map(params![chain.to_string(), limit], |row| Ok((row.get(0)?, row.get(1)?)))? {
-                    let (text, hash): (String, String) = row?;
-                    audit.records.extend(serde_json::from_str(&text).map(|record| AuditRecord { hash, ..record }));
+                let mut newest = db.prepare("SELECT record, hash FROM records WHERE chain = ?1 ORDER BY seq DESC")?;
+                let (mut rows, full) = (newest.query([chain.to_string()])?, audit.records.len() + limit as usize);
+                while let Some(row) = rows.next()?.filter(|_| audit.records.len() < full) {
+                    let (text, hash): (String, String) = (row.get(0)?, row.get(1)?);
+                    let record = serde_json::from_str(&text).map(|record| AuditRecord { hash, ..record });
+                    audit.records.extend(record.ok().filter(&is_wanted));
                 }
                 Ok(())
             })?;

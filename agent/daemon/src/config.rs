@@ -39,7 +39,7 @@ impl Default for Limits {
     fn default() -> Self {
         let of = |number| NonZeroU32::new(number).unwrap_or(NonZeroU32::MIN);
         Self {
-            body_bytes: of(64 << 10),
+            body_bytes: of(256 << 10),
             nesting: of(16),
             connections: of(600),
             streams: of(32),

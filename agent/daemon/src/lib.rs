@@ -5,6 +5,7 @@ mod api;
 mod audit;
 mod config;
 mod doctor;
+mod drift;
 mod install;
 #[cfg_attr(unix, path = "install_paths/linux.rs")]
 #[cfg_attr(windows, path = "install_paths/windows.rs")]
@@ -12,6 +13,7 @@ mod install_paths;
 mod kubelet_base;
 mod metrics;
 mod migration;
+mod patching;
 mod plans;
 mod recovery;
 mod server;

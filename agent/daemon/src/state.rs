@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use jiff::Timestamp;
-use nodeagent_host::{Paths, changes::Changes, files};
+use nodeagent_host::{Paths, changes::Changes, files, patches::Point};
 use nodeagent_proto::{Intent, OperationRequest, Problem, Result};
 use serde::{Deserialize, Serialize};
 
@@ -19,6 +19,16 @@ fn checked(name: &str) -> Result<&str> {
         ));
     }
     Ok(name)
+}
+
+fn last_or_named(all: PathBuf, name: Option<&str>) -> Result<PathBuf> {
+    match name {
+        Some(name) => Ok(all.join(checked(name)?)),
+        None => Ok(files::list(&all)?
+            .into_iter()
+            .rfind(|dir| checked(&files::name_of(dir)).is_ok())
+            .unwrap_or(all.join("none"))),
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -92,6 +102,19 @@ impl StateDir {
     /// containerd's package as it was before a pin.
     pub fn runtime_point(&self, name: &str) -> Result<PathBuf> {
         Ok(self.0.join("runtime").join(checked(name)?))
+    }
+
+    /// Only the last is kept, of these and of the next. With no name it is that one, if there is any.
+    pub fn patch_point(&self, name: Option<&str>) -> Result<Point> {
+        last_or_named(self.0.join("patches"), name).map(Point)
+    }
+
+    pub fn settings_point(&self, name: Option<&str>) -> Result<PathBuf> {
+        last_or_named(self.settings_points(), name)
+    }
+
+    pub fn settings_points(&self) -> PathBuf {
+        self.0.join("transitions")
     }
 
     /// Where the kubelet's settings are: on the machine, or only in the restore point if a failure has lost them.

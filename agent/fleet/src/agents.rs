@@ -6,6 +6,8 @@ use nodeagent_client::{Address, Client, Proxy};
 use nodeagent_pki::{Expected, Identity};
 use nodeagent_proto::{Code, Problem, Result};
 
+use crate::cluster::nodes::{Node, Summary};
+
 #[derive(Clone)]
 pub struct Agents {
     pub identity: Identity,
@@ -18,6 +20,11 @@ impl Agents {
     /// `address` is the one that the node's own Node gives, if it has one.
     pub fn client(&self, node: &str, address: Option<&str>) -> Result<Client> {
         self.reach(Expected { node: node.to_owned(), token: None }, address)
+    }
+
+    pub(crate) fn client_of(&self, node: &Node) -> Result<Client> {
+        let node = Summary::of(node);
+        self.client(&node.name, node.address.as_deref())
     }
 
     pub(crate) fn reach(&self, expected: Expected, address: Option<&str>) -> Result<Client> {

@@ -51,13 +51,15 @@ pub async fn ask_each<'a, I, T>(items: &'a [I], ask: impl AsyncFn(&'a I) -> T) -
 }
 
 /// Within [`ask_each`], bounds how many agents use their package mirror at once.
-pub(crate) struct Mirror(Semaphore);
+pub struct Mirror(Semaphore);
 
-impl Mirror {
-    pub fn new() -> Self {
+impl Default for Mirror {
+    fn default() -> Self {
         Self(Semaphore::new(MIRROR_SEATS))
     }
+}
 
+impl Mirror {
     /// An agent that hangs loads no mirror, and gets no seat: in one, it would hold up the rest for a whole timeout.
     pub async fn seat_for(&self, agent: &Client) -> Option<SemaphorePermit<'_>> {
         let _any_answer = timeout(GREETING, agent.identity()).await.ok()?;

@@ -9,6 +9,7 @@ mod agents;
 pub mod cluster;
 pub mod control_planes;
 pub mod daemonsets;
+pub mod deeds;
 pub mod describe;
 pub mod diagnose;
 pub mod drain;
@@ -21,17 +22,19 @@ mod liveness;
 pub mod machines;
 pub mod operations;
 pub mod removal;
+pub mod report;
 pub mod rollout;
 pub mod scheduling;
 pub mod self_update;
+pub mod settings;
 pub mod skew;
 pub mod trust;
 mod windows;
 
 pub use agents::Agents;
 pub use cluster::Cluster;
-pub use fan_out::ask_each;
-use fan_out::{Mirror, for_each};
+use fan_out::for_each;
+pub use fan_out::{Mirror, ask_each};
 
 /// Holds node records, rollouts, Leases and probe pods.
 pub const NAMESPACE: &str = "nodeagent-system";

@@ -44,8 +44,9 @@ pub fn unreadable(paths: &Paths) -> Vec<Problem> {
     dirs.filter_map(|dir| files::list(&dir).err()).chain(of_files).collect()
 }
 
-fn live_file(paths: &Paths, key: &str) -> PathBuf {
-    paths.join("proc/sys").join(key.replace('.', "/"))
+/// In a key, a slash stands for a dot in a name, as in `eth0/100`.
+pub(crate) fn live_file(paths: &Paths, key: &str) -> PathBuf {
+    paths.join("proc/sys").join(key.split('.').map(|name| name.replace('/', ".")).collect::<Vec<_>>().join("/"))
 }
 
 /// `None` if the kernel has no such setting.
@@ -56,16 +57,21 @@ pub fn sysctl(paths: &Paths, key: &str) -> Option<String> {
 fn assigned<'a>(text: &'a str, key: &str) -> Option<&'a str> {
     let is_key = |name: &str| {
         let name = name.trim().trim_start_matches('-').replace('/', ".");
-        name == key
+        name == key.replace('/', ".")
             || (key == FORWARDING && ["net.ipv4.conf.all.forwarding", "net.ipv4.conf.*.forwarding"].contains(&&*name))
     };
     let (_, value) = live_lines(text).filter_map(|line| line.split_once('=')).rfind(|(name, _)| is_key(name))?;
-    value.split(['#', ' ', '\t']).find(|word| !word.is_empty())
+    value.split('#').next().map(str::trim).filter(|value| !value.is_empty())
 }
 
 /// The value, and the file that wins.
 pub fn sysctl_at_boot(paths: &Paths, key: &str) -> Option<(String, PathBuf)> {
-    let in_order = drop_ins(paths, "sysctl.d").into_iter();
+    sysctl_among(paths, key, |_| true)
+}
+
+/// The same, of the files that `count`.
+pub(crate) fn sysctl_among(paths: &Paths, key: &str, counts: impl Fn(&Path) -> bool) -> Option<(String, PathBuf)> {
+    let in_order = drop_ins(paths, "sysctl.d").into_iter().filter(|file| counts(file));
     in_order.rev().find_map(|file| Some((assigned(&text(paths, &file), key)?.to_owned(), file)))
 }
 

@@ -18,11 +18,12 @@ const SEARCH_PATH: &str =
     r"C:\Windows\System32;C:\Windows\System32\WindowsPowerShell\v1.0;C:\k;C:\Program Files\containerd";
 
 /// Untranslated output, no prompts, and no restarts behind our back.
-pub const ENVIRONMENT: [(&str, &str); 6] = [
+pub const ENVIRONMENT: [(&str, &str); 7] = [
     ("PATH", SEARCH_PATH),
     ("LC_ALL", "C"),
     ("LANGUAGE", ""),
     ("DEBIAN_FRONTEND", "noninteractive"),
+    ("UCF_FORCE_CONFFOLD", "1"),
     ("NEEDRESTART_SUSPEND", "1"),
     ("APT_LISTCHANGES_FRONTEND", "none"),
 ];
@@ -58,7 +59,8 @@ pub struct Command {
     pub arguments: Vec<OsString>,
     pub limit: Duration,
     input: Vec<u8>,
-    proxies: Vec<(String, String)>,
+    variables: Vec<(String, String)>,
+    dir: Option<PathBuf>,
 }
 
 pub struct Output {
@@ -85,7 +87,8 @@ impl Command {
             arguments: Vec::new(),
             limit: Duration::from_secs(30),
             input: Vec::new(),
-            proxies: Vec::new(),
+            variables: Vec::new(),
+            dir: None,
         }
         .args(arguments)
     }
@@ -109,8 +112,20 @@ impl Command {
 
     /// For a download.
     #[cfg(unix)]
-    pub fn through_proxy(self, paths: &crate::Paths) -> Self {
-        Self { proxies: proxies_of_logins(paths), ..self }
+    pub fn through_proxy(mut self, paths: &crate::Paths) -> Self {
+        self.variables.extend(proxies_of_logins(paths));
+        self
+    }
+
+    #[cfg(unix)]
+    pub fn with(mut self, variable: &str, value: &str) -> Self {
+        self.variables.push((variable.into(), value.into()));
+        self
+    }
+
+    #[cfg(unix)]
+    pub fn within(self, dir: &Path) -> Self {
+        Self { dir: Some(dir.into()), ..self }
     }
 
     pub fn name(&self) -> String {
@@ -126,9 +141,12 @@ impl Command {
         command
             .args(&self.arguments)
             .envs(ENVIRONMENT)
-            .envs(self.proxies.clone())
+            .envs(self.variables.clone())
             .env_remove("NOTIFY_SOCKET")
             .kill_on_drop(true);
+        if let Some(dir) = &self.dir {
+            command.current_dir(dir);
+        }
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         command.spawn().context(format!("starting {}", self.name()))
     }

@@ -168,13 +168,22 @@ pub fn prune_etcd_copies(paths: &Paths) -> Result<()> {
 
 /// The lines that a unified diff removes and does not add again.
 pub fn lines_lost(diff: &str) -> Vec<String> {
+    lines_only(diff, '-', '+')
+}
+
+/// The reverse.
+pub(crate) fn lines_gained(diff: &str) -> Vec<String> {
+    lines_only(diff, '+', '-')
+}
+
+fn lines_only(diff: &str, own: char, other: char) -> Vec<String> {
     let mut lost = Vec::new();
     for part in format!("\n{diff}").split("\n--- ").skip(1) {
         let mut lines = part.lines();
         let file = lines.next().and_then(|name| name.split_whitespace().next()?.rsplit('/').next()).unwrap_or_default();
         let marked = |mark: char| lines.clone().filter_map(move |line| Some(line.strip_prefix(mark)?.trim()));
         let is_content = |line: &&str| !line.is_empty() && !line.starts_with('#');
-        let gone = marked('-').filter(is_content).filter(|line| !marked('+').any(|added| added == *line));
+        let gone = marked(own).filter(is_content).filter(|line| !marked(other).any(|added| added == *line));
         lost.extend(gone.map(|line| format!("{file}: {}", line.trim_start_matches("- "))));
     }
     lost

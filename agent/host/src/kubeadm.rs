@@ -10,7 +10,7 @@ use crate::{
     Paths,
     add_ons::AddOn,
     command::Command,
-    control_plane::{self, StaticPod},
+    control_plane::StaticPod,
     files,
     kubelet::{Credentials, Flag},
     services::run_job,
@@ -49,8 +49,8 @@ pub trait Kubeadm: Send + Sync {
         unsupported("list a control plane's images")
     }
 
-    /// The lines of the static pods, now at `running`, that kubeadm would not write again.
-    async fn manifest_edits(&self, _running: Version) -> Result<Vec<String>> {
+    /// From the static pods, now at `running`, to what kubeadm would write. It leaves out etcd's.
+    async fn manifest_diff(&self, _running: Version) -> Result<String> {
         unsupported("compare a control plane's manifests")
     }
 
@@ -61,6 +61,11 @@ pub trait Kubeadm: Send + Sync {
 
     /// Takes a configuration from [`offline_configuration`], as does the next.
     async fn renew_certificates(&self, _config: &Path) -> Result<()> {
+        unsupported("renew certificates")
+    }
+
+    /// Makes `apiserver.crt` and its key in the configuration's `certificatesDir`, which has only the CA.
+    async fn issue_for_apiserver(&self, _config: &Path) -> Result<()> {
         unsupported("renew certificates")
     }
 
@@ -169,10 +174,17 @@ impl Kubeadm for InstalledKubeadm {
         Ok(listed.split_whitespace().map(Into::into).collect())
     }
 
-    async fn manifest_edits(&self, running: Version) -> Result<Vec<String>> {
-        Ok(control_plane::lines_lost(
-            &Command::new("kubeadm", ["upgrade", "diff", &format!("v{running}")]).run().await?,
-        ))
+    async fn manifest_diff(&self, running: Version) -> Result<String> {
+        Command::new("kubeadm", ["upgrade", "diff", &format!("v{running}")]).run().await
+    }
+
+    async fn issue_for_apiserver(&self, config: &Path) -> Result<()> {
+        Command::new("kubeadm", ["init", "phase", "certs", "apiserver", "--config"])
+            .arg(config)
+            .limit(120)
+            .run()
+            .await
+            .map(drop)
     }
 }
 
@@ -181,8 +193,9 @@ pub fn write_patches(dir: &Path, settings: &Value) -> Result<()> {
     files::write(&dir.join("kubeletconfiguration+merge.json"), settings.to_string(), 0o600)
 }
 
-/// All that kubeadm needs to sign certificates without asking the cluster. `cluster` is the ClusterConfiguration, or null.
-pub fn offline_configuration(paths: &Paths, kubeadm: Version, cluster: &Value) -> Result<String> {
+/// All that kubeadm needs to sign certificates without asking the cluster. `cluster` is the ClusterConfiguration, or null,
+/// and `more` is laid over what is taken from it.
+pub fn offline_configuration(paths: &Paths, kubeadm: Version, cluster: &Value, more: &Value) -> Result<String> {
     let (api, choices): (_, &[&str]) = match kubeadm.series() >= (1, 31) {
         true => ("kubeadm.k8s.io/v1beta4", &["certificateValidityPeriod", "encryptionAlgorithm"]),
         false => ("kubeadm.k8s.io/v1beta3", &[]),
@@ -190,6 +203,7 @@ pub fn offline_configuration(paths: &Paths, kubeadm: Version, cluster: &Value) -
     let mut config =
         json!({"apiVersion": api, "kind": "ClusterConfiguration", "kubernetesVersion": format!("v{kubeadm}")});
     choices.iter().filter(|key| cluster[key].is_string()).for_each(|key| config[key] = cluster[key].clone());
+    json_patch::merge(&mut config, more);
     // Left to itself, kubeadm wants a default route.
     let address = StaticPod::read(paths, "kube-apiserver")?.and_then(|pod| pod.flag("advertise-address"));
     let own =

@@ -29,6 +29,7 @@ pub mod network;
 pub mod os;
 pub mod owned;
 pub mod packages;
+pub mod patches;
 mod paths;
 pub mod processes;
 #[cfg(unix)]
@@ -36,6 +37,7 @@ mod reboot;
 pub mod route;
 pub mod runtime;
 pub mod services;
+pub mod settings;
 pub mod shared_files;
 pub mod static_pods;
 mod status;

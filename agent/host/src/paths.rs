@@ -29,6 +29,7 @@ locations! {
     restore_progress = "var/lib/nodeagent/etcd-restore.json",
     sent_snapshots = "var/lib/nodeagent/sent-snapshots",
     kubelet_base = "var/lib/nodeagent/kubelet-base.json" | "ProgramData/nodeagent/state/kubelet-base.json",
+    applied_settings = "var/lib/nodeagent/settings.json" | "ProgramData/nodeagent/state/settings.json",
     agent_cache = "var/cache/nodeagent" | "ProgramData/nodeagent/cache",
     kubernetes = "etc/kubernetes",
     manifests = "etc/kubernetes/manifests",

@@ -80,8 +80,16 @@ fn by_files(paths: &Paths) -> Result<RebootNeed> {
 }
 
 impl Host {
+    /// Their releases, oldest first.
+    pub fn installed_kernels(&self) -> Result<Vec<String>> {
+        let mut releases: Vec<_> = installed(&self.paths)?.into_iter().map(|kernel| kernel.release).collect();
+        releases.sort_by_key(|release| (version(release), release.clone()));
+        releases.dedup();
+        Ok(releases)
+    }
+
     /// Any source can require one, and all must answer for it not to be required.
-    pub(crate) async fn reboot_need(&self) -> RebootNeed {
+    pub async fn reboot_need(&self) -> RebootNeed {
         let own = by_files(&self.paths).unwrap_or_else(|problem| Unknown.because(problem));
         if own.answer == Required {
             return own;

@@ -45,8 +45,17 @@ fn readable<T>(unavailable: &mut Vec<Unavailable>, part: &str, outcome: Result<T
 }
 
 impl Host {
+    pub fn running_kernel(&self) -> String {
+        sysinfo::System::kernel_version().unwrap_or_default()
+    }
+
     #[cfg(windows)]
-    async fn reboot_need(&self) -> RebootNeed {
+    pub fn installed_kernels(&self) -> nodeagent_proto::Result<Vec<String>> {
+        Ok(Vec::new())
+    }
+
+    #[cfg(windows)]
+    pub async fn reboot_need(&self) -> RebootNeed {
         match crate::windows::registry::pending_reboot() {
             Some(who) => RebootAnswer::Required.because(format!("{who} is waiting for it")),
             None => RebootAnswer::NotRequired.because("no update or feature is waiting for it"),

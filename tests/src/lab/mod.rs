@@ -346,6 +346,7 @@ impl Drop for Lab {
         self.run(
             "kubectl delete pdb,deploy,daemonset,statefulset,service --field-selector metadata.name!=kubernetes --wait=false
              kubectl delete pods --all --force --wait=false
+             kubectl -n kube-system delete configmap nodeagent-settings --ignore-not-found
              kubectl -n nodeagent-system delete configmap,lease --all",
         )
         .ok();

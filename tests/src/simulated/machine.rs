@@ -87,6 +87,10 @@ pub struct Parts {
     /// The content of the agent's program when it last restarted.
     pub running_agent: Option<String>,
     pub has_guard: bool,
+    /// The system's other packages, and the versions that its repositories have, oldest first.
+    pub system: BTreeMap<String, String>,
+    pub offered: BTreeMap<String, Vec<String>>,
+    pub has_stale_service: bool,
 }
 
 pub struct SimulatedMachine {
@@ -116,6 +120,8 @@ impl SimulatedMachine {
             containerd: Some(Package { name: "containerd".into(), version: "1.7.1".into(), held: false, intact: true }),
             running_containerd: Some("1.7.1".into()),
             running_agent: Some("old".into()),
+            system: ["openssl", "vim"].map(|name| (name.into(), "1".into())).into(),
+            offered: ["openssl", "libssl", "vim"].map(|name| (name.into(), vec!["2".into()])).into(),
             ..Parts::default()
         };
         let paths = Paths::at(dir.path());
@@ -288,6 +294,14 @@ impl SimulatedMachine {
             ("services", format!("{:?}", (parts.lacks_kubelet_service, parts.has_wins, parts.has_guard))),
             ("agent", format!("{:?}", (&parts.running_agent, text(self.paths.join(Self::AGENT))))),
             ("C:/k", format!("{:?}", files::list(&self.paths.join("k")).map(|all| all.len()))),
+            ("system", format!("{:?}", parts.system)),
+            (
+                "sysctl",
+                format!(
+                    "{:?}",
+                    (boot::sysctl(&self.paths, "vm.swappiness"), boot::sysctl_at_boot(&self.paths, "vm.swappiness"))
+                ),
+            ),
             ("rebooted", (parts.reboots > 0).to_string()),
             (
                 "control plane",
@@ -305,7 +319,7 @@ impl SimulatedMachine {
                 (parts.volume_was_deleted || (parts.volume_is_mounted && !self.volume().exists())).to_string(),
             ),
             ("static pod", format!("{:?}", text(self.paths.join(STATIC_POD)))),
-            ("settings", format!("{:?}", text(self.paths.kubelet_config()))),
+            ("settings", format!("{:?}", files::read_yaml(&self.paths.kubelet_config()).ok())),
             ("flags", format!("{:?}", text(self.paths.kubelet_flags()))),
         ];
         seen.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()

@@ -9,6 +9,7 @@ mod machine;
 mod own_service;
 mod packages;
 mod parts;
+mod patches;
 mod windows;
 
 use std::{net::SocketAddr, sync::Arc};

@@ -28,6 +28,10 @@ fn read_saved(dir: &Path) -> Result<(Vec<Package>, (u32, u32))> {
 
 #[async_trait]
 impl Packages for SimulatedMachine {
+    fn patcher(&self) -> Result<&dyn nodeagent_host::patches::Patcher> {
+        Ok(self)
+    }
+
     async fn installed(&self) -> Result<Vec<Package>> {
         Ok(self.parts().packages.clone())
     }

@@ -23,7 +23,7 @@ use nodeagent_host::{
     mounts::Mounts,
     network::{Configs, Network},
     runtime::{Pod, Run, Runtime, Task, containerd},
-    services::{Argument, OwnService, Services},
+    services::{Argument, Daemon, OwnService, Services},
     windows::{WINS, Windows},
 };
 use nodeagent_proto::{
@@ -126,6 +126,15 @@ impl Services for SimulatedMachine {
 
     fn own(&self) -> Result<&dyn OwnService> {
         Ok(self)
+    }
+
+    async fn daemons(&self) -> Result<Vec<Daemon>> {
+        Ok(vec![Daemon { unit: "ssh.service".into(), has_failed: false, is_stale: self.parts().has_stale_service }])
+    }
+
+    async fn restart_by_name(&self, _: &str) -> Result<()> {
+        self.parts().has_stale_service = false;
+        Ok(())
     }
 
     async fn load_module(&self, _: &str) -> Result<()> {
@@ -235,8 +244,8 @@ impl Kubeadm for SimulatedMachine {
         Ok(certificate(&format!("system:node:{node}")).join(""))
     }
 
-    async fn manifest_edits(&self, _: Version) -> Result<Vec<String>> {
-        Ok(Vec::new())
+    async fn manifest_diff(&self, _: Version) -> Result<String> {
+        Ok(String::new())
     }
 }
 

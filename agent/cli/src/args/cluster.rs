@@ -3,7 +3,7 @@
 use clap::{Args, ValueEnum};
 use nodeagent_proto::VersionRequest;
 
-use super::{ChangingNodes, Consent, Preflight, RolloutFlags, seconds, selector};
+use super::{ChangingNodes, Consent, Preflight, RebootFlags, RolloutFlags, SettingsFlags, seconds, selector};
 
 #[derive(Args)]
 #[command(next_help_heading = "Drain")]
@@ -35,6 +35,16 @@ pub struct DrainFlags {
     /// Stop waiting for a pod that is this long overdue to terminate
     #[arg(long, value_name = "SECONDS", default_value = "0", value_parser = seconds)]
     pub skip_wait_for_delete_timeout: u64,
+}
+
+#[derive(Args)]
+pub struct Why {
+    /// Why the nodes are out; lists, doctor and rollouts show it, and expect their absence
+    #[arg(long, value_name = "TEXT")]
+    pub reason: Option<String>,
+    /// When they are due back, after which that is reported; nothing lifts the cordon by itself
+    #[arg(long, value_name = "TIME|DURATION", value_parser = super::moment::until)]
+    pub until: Option<jiff::Timestamp>,
 }
 
 #[derive(Args)]
@@ -92,21 +102,23 @@ pub struct Upgrade {
     /// Leave a failed node as it is, for inspection
     #[arg(long)]
     pub no_rollback: bool,
-    /// Take the cluster's kubelet configuration as it is, dropping local settings
-    #[arg(long)]
-    pub cluster_kubelet_config: bool,
-    /// Whose value stays where the node and the cluster have both changed a kubelet setting
-    #[arg(long, value_name = "WINNER", conflicts_with = "cluster_kubelet_config")]
-    pub kubelet_config_conflicts: Option<SideFlag>,
     /// Go through with it even if the node is Ready at that version
     #[arg(long)]
     pub again: bool,
     /// While each node is drained, replace its outdated pods of OnDelete DaemonSets
     #[arg(long)]
     pub refresh_daemonsets: bool,
-    /// Upgrade a control plane although kubeadm will drop edits of its static pods
+    /// Also install the system's security updates, in the same drain
     #[arg(long)]
-    pub discard_manifest_edits: bool,
+    pub os_patch: bool,
+    /// With that, not only security fixes
+    #[arg(long, requires = "os_patch")]
+    pub all_updates: bool,
+    /// Also apply the pools' settings, in the same drain; a file with settings implies it
+    #[arg(long)]
+    pub apply_config: bool,
+    #[command(flatten)]
+    pub reboot: RebootFlags,
     /// Overrule these of kubeadm's checks
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     pub ignore_preflight_errors: Vec<String>,
@@ -114,6 +126,8 @@ pub struct Upgrade {
     pub preflight: Preflight,
     #[command(flatten)]
     pub disruption: DisruptionFlags,
+    #[command(flatten)]
+    pub settings: SettingsFlags,
     #[command(flatten)]
     pub rollout: RolloutFlags,
 }

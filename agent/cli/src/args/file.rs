@@ -14,9 +14,9 @@ use serde::{
     Deserialize, Deserializer,
     de::{MapAccess, Visitor},
 };
-use serde_json::Value;
+use serde_json::{Map, Value, json};
 
-use super::Cli;
+use super::{Cli, settings_file};
 
 /// Consent is for whoever runs the command to give.
 const ONLY_FLAGS: [&str; 5] = ["yes", "dry-run", "file", "local", "help"];
@@ -51,7 +51,7 @@ impl<'de> Visitor<'de> for Entries {
 
 fn key_of(arg: &Arg) -> Option<&str> {
     let key = if arg.get_id() == "names" { Some("nodes") } else { arg.get_long() };
-    key.filter(|key| !arg.is_global_set() && !ONLY_FLAGS.contains(key))
+    key.filter(|key| !arg.is_global_set() && !arg.is_hide_set() && !ONLY_FLAGS.contains(key))
 }
 
 fn text_of(value: &Value) -> Option<String> {
@@ -115,20 +115,32 @@ fn malformed(error: serde_saphyr::Error) -> Problem {
     Problem::invalid(format!("{place}{what}"), "correct the file")
 }
 
-/// The flags that the text stands for, and its node names. `others` are commands whose keys are passed over.
+/// The flags that the file stands for, and its node names. `others` are commands whose keys are passed over.
 fn arguments(
-    text: &str,
+    path: &Path,
     command: &Command,
     given: &ArgMatches,
     others: &[&Command],
 ) -> Result<(Vec<String>, Vec<String>)> {
-    let Entries(entries) = serde_saphyr::from_str(text).map_err(malformed)?;
+    let Entries(mut entries) = serde_saphyr::from_str(&read(path)?).map_err(malformed)?;
+    let has_settings = |command: &Command| command.get_arguments().any(|arg| arg.get_id() == "settings");
+    let setting_keys =
+        if others.iter().chain([&command]).any(|it| has_settings(it)) { &settings_file::KEYS[..] } else { &[] };
+    let sections: Map<_, _> = entries.extract_if(.., |(key, _)| setting_keys.contains(&&**key)).collect();
     let is_given = |arg: &Arg| given.value_source(arg.get_id().as_str()) == Some(ValueSource::CommandLine);
     let selects = |arg: &Arg| SELECTION.contains(&arg.get_id().as_str());
     let has_selection = command.get_arguments().any(|arg| selects(arg) && is_given(arg));
-    let known: Vec<_> =
-        others.iter().chain([&command]).flat_map(|command| command.get_arguments()).filter_map(key_of).collect();
+    let known: Vec<_> = others
+        .iter()
+        .chain([&command])
+        .flat_map(|command| command.get_arguments())
+        .filter_map(key_of)
+        .chain(setting_keys.iter().copied())
+        .collect();
     let (mut flags, mut names) = (Vec::new(), Vec::new());
+    if !sections.is_empty() && has_settings(command) {
+        flags.push(format!("--settings={}", json!(settings_file::settings(sections, &path.with_file_name(""), read)?)));
+    }
     for (key, value) in &entries {
         if !known.contains(&&**key) {
             return Err(unknown(key, &known));
@@ -170,13 +182,16 @@ pub fn expand(mut words: Vec<OsString>) -> Result<Vec<OsString>> {
     }
     let Ok(Some(path)) = given.try_get_one::<PathBuf>("options_file") else { return Ok(words) };
     // The file that began a rollout also resumes it, which takes only its pace and its gate.
-    let beginners =
-        [&["upgrade"][..], &["reboot"], &["packages", "pin"]].into_iter().filter(|_| command.get_name() == "resume");
-    let others: Vec<_> =
-        beginners.filter_map(|names| names.iter().try_fold(&top, |outer, name| outer.find_subcommand(name))).collect();
-    let (flags, names) = read(path)
-        .and_then(|text| arguments(&text, command, given, &others))
-        .map_err(|problem| problem.during(path.display()))?;
+    let beginners: &[&[&str]] = match command.get_name() {
+        "resume" => &[&["upgrade"], &["reboot"], &["packages", "pin"], &["os", "patch"]],
+        "diff" => &[&["upgrade"], &["os", "patch"]],
+        _ => &[],
+    };
+    let others: Vec<_> = beginners
+        .iter()
+        .filter_map(|names| names.iter().try_fold(&top, |outer, name| outer.find_subcommand(name)))
+        .collect();
+    let (flags, names) = arguments(path, command, given, &others).map_err(|problem| problem.during(path.display()))?;
     let end = words.iter().position(|word| word == "--").unwrap_or(words.len());
     let rest: Vec<_> = words.drain(end..).skip(1).collect();
     words.extend(
@@ -233,6 +248,27 @@ mod tests {
                 && !disruption.drain.force
         );
         assert!(parse("rollouts resume", file.as_bytes()).is_ok() && parse("reboot --all", b"# nothing yet\n").is_ok());
+    }
+
+    #[test]
+    fn settings_are_read_as_people_write_them() {
+        let file = "to: 1.33\nall: true\nkubelet:\n  kind: KubeletConfiguration\n  kubeReserved: {cpu: 1}\nsysctls:\n  vm.swappiness: 10\n\
+                    registries:\n  docker.io: {mirrors: 'https://m'}\nmodules:\n";
+        let expected = json!({"kubelet": {"kubeReserved": {"cpu": "1"}}, "sysctls": {"vm.swappiness": "10"}, "registries": {"docker.io": {"mirrors": ["https://m"]}}});
+        assert_eq!(json!(upgrade("upgrade", file).settings.settings), expected);
+        assert_eq!(upgrade("upgrade", "to: 1.33").settings.settings, None);
+        assert!(parse("config diff", file.as_bytes()).is_ok() && parse("rollouts resume", file.as_bytes()).is_ok());
+        for (file, said) in [
+            ("sysctl: {a.b: 1}", "unknown key `sysctl`; write `sysctls`"),
+            ("registries: {a: {mirror: [x]}}", "unknown key `mirror` in `registries`"),
+            ("registries: {a: {ca: none.pem}}", "none.pem"),
+            ("modules: {a: b}", "write it as a list"),
+            ("settings: {}", "unknown key `settings`"),
+        ] {
+            let refusal = parse("config apply --all", file.as_bytes()).err().unwrap();
+            assert!(refusal.contains(said), "{file}: {refusal}");
+        }
+        assert!(parse("reboot --all", b"sysctls: {}").err().unwrap().contains("unknown key `sysctls`"));
     }
 
     #[test]

@@ -47,6 +47,16 @@ nodeagent doctor --all
 nodeagent logs kubelet w1 -f
 nodeagent logs kube-apiserver cp
 nodeagent audit w1 --limit 100
+nodeagent audit --since 7d
+nodeagent report
+nodeagent report -o csv >nodes.csv
+nodeagent os updates --all
+nodeagent os patch --all --canary --max-unavailable 10%
+nodeagent os patch -l pool=web --all-updates --no-reboot
+nodeagent config diff
+nodeagent config diff -f gpu.yaml
+nodeagent config apply --all
+nodeagent config apply -f gpu.yaml -l pool=gpu --canary
 nodeagent service status kubelet --all
 nodeagent service start kubelet w1
 nodeagent service stop kubelet w1
@@ -86,10 +96,12 @@ nodeagent label -l zone=a legacy-
 nodeagent taint w1 gpu=true:NoSchedule
 nodeagent taint w1 gpu:NoSchedule-
 nodeagent cordon w1
+nodeagent cordon w1 --reason 'new disk' --until 4h
 nodeagent uncordon -l pool=gpu
 nodeagent drain w1 --ignore-daemonsets
 nodeagent upgrade w1 --to 1.32.3 --strategy rejoin
 nodeagent upgrade --all --to 1.33.4 --canary
+nodeagent upgrade --all --to 1.33.4 --os-patch -f settings.yaml  # one drain for all three
 nodeagent reboot --all --if-required --max-unavailable 10%
 nodeagent rollouts list
 nodeagent rollouts show

@@ -6,9 +6,12 @@ mod everyday;
 mod file;
 mod help;
 mod host;
+mod moment;
 mod removal;
 mod rollout;
+mod settings_file;
 mod setup;
+mod upkeep;
 
 use std::{borrow::Cow, ffi::OsString, path::PathBuf};
 
@@ -26,6 +29,7 @@ pub use host::*;
 pub use removal::*;
 pub use rollout::*;
 pub use setup::*;
+pub use upkeep::*;
 
 #[derive(Parser)]
 #[command(name = "nodeagent", version, about, max_term_width = 110)]
@@ -41,6 +45,7 @@ pub enum Format {
     Text,
     Wide,
     Json,
+    Csv,
 }
 
 #[derive(Args)]
@@ -64,7 +69,7 @@ pub struct Preflight {
 #[derive(Args)]
 #[command(next_help_heading = "Everywhere")]
 pub struct Global {
-    /// wide adds to some tables; json prints one document on stdout, and progress on stderr
+    /// wide adds to some tables; json prints one document on stdout, and progress on stderr; csv is for `report`
     #[arg(short, long, global = true, default_value = "text", value_name = "FORMAT")]
     pub output: Format,
     /// [default: $KUBECONFIG, then ~/.kube/config]
@@ -235,10 +240,21 @@ pub enum Command {
     Audit {
         #[command(flatten)]
         targets: Targets,
-        /// How many changes, and how many denials, for each node; all are verified regardless
-        #[arg(long, default_value_t = 20)]
-        limit: u32,
+        /// How many changes, and how many denials, for each node; all are verified regardless [default: 20; with --since, all]
+        #[arg(long)]
+        limit: Option<u32>,
+        /// One timeline from then on; with no node named, of the whole cluster
+        #[arg(long, value_name = "TIME|DURATION", value_parser = moment::since)]
+        since: Option<jiff::Timestamp>,
     },
+    /// The auditor's table: versions, kernels, security updates, reboots, certificates, drift, findings, the last backup
+    Report(Nodes),
+    /// See and install the operating system's updates
+    #[command(subcommand)]
+    Os(OsCommand),
+    /// Compare and apply the kubelet's, containerd's, the kernel's and the control plane's settings
+    #[command(subcommand)]
+    Config(ConfigCommand),
     /// Control kubelet and containerd, or RKE2's or k3s's unit
     #[command(subcommand)]
     Service(ServiceCommand),
@@ -270,13 +286,20 @@ pub enum Command {
     /// Set and remove taints as kubectl does, after showing what that does to pods
     Taint(Edit),
     /// Keep new pods off nodes
-    Cordon(ChangingNodes),
+    Cordon {
+        #[command(flatten)]
+        changing: ChangingNodes,
+        #[command(flatten)]
+        why: Why,
+    },
     /// Let pods onto nodes again
     Uncordon(ChangingNodes),
     /// Cordon nodes and evict their pods, by kubectl's rules
     Drain {
         #[command(flatten)]
         changing: ChangingNodes,
+        #[command(flatten)]
+        why: Why,
         #[command(flatten)]
         drain: DrainFlags,
     },
@@ -350,7 +373,7 @@ mod tests {
     #[test]
     fn kubectls_spellings_are_understood() {
         let line = "nodeagent drain node/W1 --force=false --ignore-daemonsets --delete-emptydir-data=true --timeout=1m30s --grace-period -1";
-        let Command::Drain { changing, drain } = Cli::parse_from(line.split(' ')).command else {
+        let Command::Drain { changing, drain, .. } = Cli::parse_from(line.split(' ')).command else {
             panic!("not a drain")
         };
         assert_eq!(changing.nodes.names, ["w1"]);

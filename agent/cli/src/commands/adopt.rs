@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 
 use nodeagent_fleet::adopt::{Adopter, Binaries, Machine, Visits, Way};
-use nodeagent_proto::{Code, Problem, Result, VERSION};
+use nodeagent_proto::{Code, Deed, DeedKind, Problem, Result, VERSION};
 
 use super::{revocations, setup::what_is_kept};
 use crate::{
@@ -98,9 +98,14 @@ pub async fn adopt(args: &Adopt, global: &Global, ui: &Ui) -> Outcome {
         ui.agree(args.changing.consent)?;
         survey.merged.add_to(&home()).map_err(Failure::refused)?;
     }
-    let problems = RefCell::new(problems);
+    let (problems, adopted) = (RefCell::new(problems), RefCell::new(Vec::new()));
     let done = |name: &str, outcome: Result<String>| match outcome {
         Ok(version) => {
+            let node = machines.iter().find(|machine| machine.name == name).and_then(|machine| machine.node.as_ref());
+            let deed = Deed { kind: DeedKind::Adopt, node: name.into(), detail: format!("with agent {version}") };
+            adopted
+                .borrow_mut()
+                .push((node.and_then(|node| nodeagent_fleet::cluster::nodes::Summary::of(node).address), deed));
             ui.print(&format!("{name} adopted: agent {version} answers over mTLS"));
             ui.set_for(name, "version", version);
         }
@@ -108,6 +113,7 @@ pub async fn adopt(args: &Adopt, global: &Global, ui: &Ui) -> Outcome {
     };
     let names: Vec<_> = machines.iter().map(|machine| machine.name.clone()).collect();
     leaving_no_pod(adopter.visits.as_ref(), &names, adopter.run(&due, done)).await?;
+    global.record(&adopted.take()).await;
     ui.fail_for(problems.into_inner(), |problem| Failure::new(Exit::Failed, problem))
 }
 

@@ -2,10 +2,10 @@
 
 use nodeagent_fleet::{
     Cluster,
-    cluster::nodes::Node,
+    cluster::nodes::{Node, Summary},
     edit::{Consequences, Edit, split_words},
 };
-use nodeagent_proto::{Problem, Result};
+use nodeagent_proto::{Deed, DeedKind, Problem, Result};
 
 use crate::{
     args::{self, Consent, Global, Nodes, node_name},
@@ -17,11 +17,11 @@ use crate::{
 type Parse = fn(&[String], bool) -> Result<Edit>;
 
 pub async fn label(args: &args::Edit, global: &Global, ui: &Ui) -> Outcome {
-    run(args, Edit::labels, "label w1 pool=gpu legacy-", global, ui).await
+    run(args, DeedKind::Label, Edit::labels, "label w1 pool=gpu legacy-", global, ui).await
 }
 
 pub async fn taint(args: &args::Edit, global: &Global, ui: &Ui) -> Outcome {
-    run(args, Edit::taints, "taint w1 gpu=true:NoSchedule", global, ui).await
+    run(args, DeedKind::Taint, Edit::taints, "taint w1 gpu=true:NoSchedule", global, ui).await
 }
 
 async fn read(args: &args::Edit, parse: Parse, example: &str, global: &Global) -> Result<(Cluster, Edit, Vec<Node>)> {
@@ -39,7 +39,7 @@ async fn read(args: &args::Edit, parse: Parse, example: &str, global: &Global) -
     nodes.find(&cluster).await.map(|nodes| (cluster, edit, nodes))
 }
 
-async fn run(args: &args::Edit, parse: Parse, example: &str, global: &Global, ui: &Ui) -> Outcome {
+async fn run(args: &args::Edit, kind: DeedKind, parse: Parse, example: &str, global: &Global, ui: &Ui) -> Outcome {
     let (cluster, edit, nodes) = read(args, parse, example, global).await.map_err(Failure::refused)?;
     let (mut drafts, mut refusals) = (Vec::new(), Vec::new());
     for node in &nodes {
@@ -56,17 +56,27 @@ async fn run(args: &args::Edit, parse: Parse, example: &str, global: &Global, ui
     if !ui.agree(Consent { yes: args.consent.yes || consequences.evictions.is_empty(), ..args.consent })? {
         return Ok(());
     }
-    let mut written = 0;
-    for (name, is_due) in drafts.iter().map(|draft| (draft.node(), !draft.changes.is_empty())) {
+    let mut done = Vec::new();
+    for (draft, node) in drafts.iter().zip(&nodes) {
         // What was not previewed is not written, whatever the node has become since.
-        let changed = if is_due { edit.apply(&cluster, &name).await } else { Ok(false) };
-        let changed = changed.map_err(|problem| match written {
-            0 => Failure::refused(problem).on(&name),
-            _ => Failure::failed(problem.state(format!("the {written} nodes before it were changed"))).on(&name),
-        })?;
-        written += usize::from(changed);
+        let name = draft.node();
+        let changed = match if draft.changes.is_empty() { Ok(false) } else { edit.apply(&cluster, &name).await } {
+            Ok(changed) => changed,
+            Err(problem) if done.is_empty() => return Err(Failure::refused(problem).on(&name)),
+            Err(problem) => {
+                global.record(&done).await;
+                return Err(Failure::failed(problem.state(format!("the {} nodes before it were changed", done.len())))
+                    .on(&name));
+            }
+        };
+        done.extend(
+            changed.then(|| {
+                (Summary::of(node).address, Deed { kind, node: name.clone(), detail: draft.changes.join(", ") })
+            }),
+        );
         ui.print(&format!("{name} {}", if changed { "changed" } else { "unchanged" }));
         ui.set_for(&name, "changed", changed);
     }
+    global.record(&done).await;
     Ok(())
 }

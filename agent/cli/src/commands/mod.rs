@@ -21,6 +21,7 @@ mod maintenance;
 mod nodes;
 mod operations;
 mod remove;
+mod report;
 mod revocations;
 mod rollout;
 mod rollouts;
@@ -29,20 +30,24 @@ mod setup;
 mod status;
 mod trust;
 mod upgrade;
+mod upkeep;
 
 use nodeagent_fleet::control_planes::RestoreOptions;
-use nodeagent_proto::{Code, Intent, ServiceAction};
+use nodeagent_proto::{Code, Intent, Problem, ServiceAction};
 
 use crate::{
     args::{
-        CertsCommand, Changing, Command, EtcdCommand, Global, NetworkCommand, PackagesCommand, ServiceArgs,
-        ServiceCommand,
+        CertsCommand, Changing, Command, ConfigCommand, EtcdCommand, Format, Global, NetworkCommand, OsCommand,
+        PackagesCommand, ServiceArgs, ServiceCommand,
     },
     failure::{Exit, Failure, Outcome},
     ui::Ui,
 };
 
 pub async fn run(command: Command, global: &Global, ui: &Ui) -> Outcome {
+    if global.output == Format::Csv && !matches!(command, Command::Report(_)) {
+        return Err(Failure::refused(Problem::invalid("only `report` prints CSV", "use -o json")));
+    }
     let changes_nodes = matches!(command, Command::Add(_) | Command::Adopt(_) | Command::Join(_) | Command::Remove(_));
     let outcome = dispatch(command, global, ui).await;
     if !outcome
@@ -67,7 +72,19 @@ async fn dispatch(command: Command, global: &Global, ui: &Ui) -> Outcome {
         Command::Install(args) => setup::install(&args, ui).await,
         Command::Uninstall(args) if args.changing.targets.local => setup::uninstall(&args, ui).await,
         Command::Uninstall(args) => adopt::uninstall(&args, global, ui).await,
-        Command::Audit { targets, limit } => audit::run(&targets, limit, global, ui).await,
+        Command::Audit { targets, limit, since: None } => audit::run(&targets, limit.unwrap_or(20), global, ui).await,
+        Command::Audit { targets, limit, since: Some(since) } => {
+            audit::timeline(&targets, limit.unwrap_or(u32::MAX), since, global, ui).await
+        }
+        Command::Report(nodes) => report::run(&nodes, global, ui).await,
+        Command::Os(OsCommand::Updates(targets)) => upkeep::updates(&targets, global, ui).await,
+        Command::Os(OsCommand::Patch { all_updates, apply_config, maintain }) => {
+            upkeep::maintain(&maintain, Some(all_updates), apply_config, global, ui).await
+        }
+        Command::Config(ConfigCommand::Diff { nodes, settings, .. }) => {
+            upkeep::diff(&nodes, &settings, global, ui).await
+        }
+        Command::Config(ConfigCommand::Apply(args)) => upkeep::maintain(&args, None, true, global, ui).await,
         Command::Serve => nodeagent_daemon::serve().await.map_err(Failure::failed),
         Command::SelfUpdate(args) => self_update::run(&args, global, ui).await,
         Command::GuardUpdate => self_update::guard().await.map_err(Failure::failed),
@@ -121,9 +138,9 @@ async fn dispatch(command: Command, global: &Global, ui: &Ui) -> Outcome {
         Command::Describe(args) => describe::run(&args, global, ui).await.map_err(Failure::failed),
         Command::Label(args) => edit::label(&args, global, ui).await,
         Command::Taint(args) => edit::taint(&args, global, ui).await,
-        Command::Cordon(changing) => cluster::set_cordon(true, &changing, global, ui).await,
-        Command::Uncordon(changing) => cluster::set_cordon(false, &changing, global, ui).await,
-        Command::Drain { changing, drain } => cluster::drain(&changing, &drain, global, ui).await,
+        Command::Cordon { changing, why } => cluster::set_cordon(Some(&why), &changing, global, ui).await,
+        Command::Uncordon(changing) => cluster::set_cordon(None, &changing, global, ui).await,
+        Command::Drain { changing, why, drain } => cluster::drain(&changing, &why, &drain, global, ui).await,
         Command::Upgrade(args) => upgrade::upgrade(&args, global, ui).await,
         Command::Reboot(args) => maintenance::reboot(&args, global, ui).await,
         Command::Rollouts(command) => rollouts::run(command, global, ui).await,

@@ -14,7 +14,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::{
     args::{Global, List},
-    render::{self, table},
+    render::{self, unwrapped_table},
     targets::home,
     ui::{Ui, warn},
 };
@@ -106,7 +106,7 @@ impl Layout {
 
     fn table(&self, rows: impl IntoIterator<Item = Vec<String>>) -> String {
         let headings = self.cells(&Node::default(), &Healths::new());
-        table(&headings.iter().map(|(heading, _)| &**heading).collect::<Vec<_>>(), rows)
+        unwrapped_table(&headings.iter().map(|(heading, _)| &**heading).collect::<Vec<_>>(), rows)
     }
 }
 
@@ -180,6 +180,9 @@ pub async fn run(args: &List, global: &Global, ui: &Ui) -> Result<()> {
     }
     let layout = Layout { apiserver, is_wide: ui.is_wide(), show_labels: args.show_labels };
     ui.print(&layout.table(nodes.iter().map(|node| layout.row(node, &healths))));
+    for node in nodes.iter().map(Summary::of) {
+        node.absence.iter().for_each(|absence| ui.print(&format!("{}: {absence}", node.name)));
+    }
     if args.watch {
         watch(args, &cluster, agents.as_ref(), &layout, nodes, healths).await;
     }

@@ -21,12 +21,6 @@ async fn find(which: &WhichRollout, global: &Global) -> Result<(Cluster, Rollout
     rollout::find(&cluster, which.id.as_deref()).await.map(|found| (cluster, found))
 }
 
-/// Steering needs no identity, so without one the login stands in.
-fn own_name(global: &Global) -> String {
-    let certified = global.fleet().map(|agents| agents.identity.principal.name);
-    certified.ok().or(std::env::var("USER").ok()).unwrap_or("someone".into())
-}
-
 fn in_flight(found: &Rollout) -> Option<String> {
     let names: Vec<_> =
         found.targets.iter().filter(|target| target.stage.is_busy()).map(|target| &*target.name).collect();
@@ -51,7 +45,7 @@ async fn watch(which: &WhichRollout, global: &Global, ui: &Ui) -> Outcome {
 
 async fn pause(which: &WhichRollout, global: &Global, ui: &Ui) -> Result<()> {
     let (cluster, found) = find(which, global).await?;
-    let header = rollout::pause(&cluster, &found.header.id, &own_name(global)).await?;
+    let header = rollout::pause(&cluster, &found.header.id, &global.own_name()).await?;
     let finishing = in_flight(&found).map(|names| format!(" In flight, and not held up: {names}.")).unwrap_or_default();
     tell(header, found, &format!("No further node starts until `nodeagent rollouts resume`.{finishing}"), ui);
     Ok(())
@@ -71,7 +65,7 @@ async fn resume(which: &WhichRollout, flags: &RolloutFlags, consent: Consent, gl
     };
     let header = match consent.dry_run {
         true => found.header.clone(),
-        false => rollout::unpause(&cluster, &found.header.id, &own_name(global)).await.map_err(Failure::refused)?,
+        false => rollout::unpause(&cluster, &found.header.id, &global.own_name()).await.map_err(Failure::refused)?,
     };
     tell(header, found, &format!("{driver} is driving it; follow it with `nodeagent rollouts watch`."), ui);
     Ok(())
@@ -93,7 +87,7 @@ async fn abort(which: &WhichRollout, consent: Consent, global: &Global, ui: &Ui)
     if !ui.agree(consent)? {
         return Ok(());
     }
-    let aborted = rollout::abort(&cluster, id, &own_name(global)).await.map_err(Failure::refused)?;
+    let aborted = rollout::abort(&cluster, id, &global.own_name()).await.map_err(Failure::refused)?;
     let rest = rollout::wind_down(&cluster, global.fleet_quietly(), &aborted, Some(default_backups())).await;
     let driver = match rest.map_err(Failure::failed)? {
         WindDown::Driven { driver } => Some(driver),
@@ -123,7 +117,8 @@ pub async fn run(command: RolloutsCommand, global: &Global, ui: &Ui) -> Outcome 
         }
         RolloutsCommand::Show(which) => {
             let (_, found) = find(&which, global).await.map_err(Failure::failed)?;
-            ui.print(&render::rollout::report(&found, None));
+            let bars = render::timeline::bars(&found.targets).map(|bars| format!("\n\n{bars}")).unwrap_or_default();
+            ui.print(&(render::rollout::report(&found, None) + &bars));
             ui.set("seconds_left", found.seconds_left().filter(|_| found.header.phase.is_active()));
             ui.set("rollout", found);
             Ok(())

@@ -84,7 +84,7 @@ pub async fn uninstall(args: &Uninstall, ui: &Ui) -> Outcome {
 
 pub fn openapi(ui: &Ui) -> Outcome {
     let text = nodeagent_daemon::openapi();
-    ui.print(&text);
+    ui.print_as_is(&text);
     ui.set("openapi", text.parse::<serde_json::Value>().context("reading the document").map_err(Failure::failed)?);
     Ok(())
 }
@@ -93,7 +93,7 @@ pub fn completions(shell: clap_complete::Shell, ui: &Ui) -> Outcome {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut args::command(), "nodeagent", &mut script);
     let script = String::from_utf8_lossy(&script);
-    ui.print(&script);
+    ui.print_as_is(&script);
     ui.set("script", script);
     Ok(())
 }

@@ -33,8 +33,8 @@ pub async fn ask_all<T: serde::Serialize>(
             Err(problem) => failures.push((name.clone(), problem)),
         }
     }
-    if !answers.is_empty() {
-        ui.print(&show(&answers));
+    if let Some(text) = (!answers.is_empty()).then(|| show(&answers)).filter(|text| !text.is_empty()) {
+        ui.print(&text);
     }
     ui.fail_for(failures, Failure::failed)
 }
@@ -122,7 +122,8 @@ pub async fn logs(name: LogName, lines: u32, follow: bool, targets: &Targets, gl
             Ok(String::from_utf8_lossy(&bytes).lines().map(str::to_owned).collect::<Vec<_>>())
         };
         let show = |answers: &[(&str, Vec<String>)]| {
-            answers.iter().map(|(_, lines)| lines.join("\n")).collect::<Vec<_>>().join("\n\n")
+            ui.print_as_is(&answers.iter().map(|(_, lines)| lines.join("\n")).collect::<Vec<_>>().join("\n\n"));
+            String::new()
         };
         return ask_all((targets, global, ui), "lines", ask, show).await;
     }

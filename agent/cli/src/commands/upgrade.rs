@@ -8,11 +8,11 @@ use nodeagent_fleet::{
     },
     rollout::is_one_worker,
 };
-use nodeagent_proto::{Overrides, Side, Strategy};
+use nodeagent_proto::{Overrides, Strategy};
 
 use super::{job::preview_and_run, rollout};
 use crate::{
-    args::{ChangingNodes, DisruptionFlags, Global, SideFlag, StrategyFlag, Upgrade, VerifyFlags},
+    args::{ChangingNodes, DisruptionFlags, Global, StrategyFlag, Upgrade, VerifyFlags},
     failure::{Failure, Outcome},
     targets::only,
     ui::Ui,
@@ -64,22 +64,29 @@ pub async fn upgrade(args: &Upgrade, global: &Global, ui: &Ui) -> Outcome {
         },
         no_snapshot: args.no_snapshot,
         no_rollback: args.no_rollback,
-        cluster_kubelet_config: args.cluster_kubelet_config,
-        kubelet_config_conflicts: args.kubelet_config_conflicts.map(|winner| match winner {
-            SideFlag::Node => Side::Node,
-            SideFlag::Cluster => Side::Cluster,
-        }),
+        cluster_kubelet_config: args.settings.cluster_kubelet_config,
+        kubelet_config_conflicts: args.settings.conflicts(),
         again: args.again,
         ignore_findings: args.preflight.ignored.clone(),
         overrides: Overrides {
-            discard_manifest_edits: args.discard_manifest_edits,
+            discard_manifest_edits: args.settings.discard_manifest_edits,
             ignore_preflight_errors: args.ignore_preflight_errors.clone(),
         },
+        upkeep: args.settings.upkeep(
+            args.os_patch.then_some(args.all_updates),
+            args.apply_config,
+            &args.changing.nodes,
+            &args.reboot,
+            &args.preflight,
+        ),
     };
+    // A rollout fixes a patch's versions, and stores a pool's settings.
+    let may_go_alone = upgrade.upkeep.is_empty();
     let spec =
         JobSpec { refresh_daemonsets: args.refresh_daemonsets, ..JobSpec::new(upgrade, args.disruption.options()) };
     let names = args.changing.nodes.unique_names();
-    if !args.rollout.is_given()
+    if may_go_alone
+        && !args.rollout.is_given()
         && names.len() == 1
         && is_one_worker(&global.cluster().await.map_err(Failure::refused)?, &names).await.map_err(Failure::refused)?
     {

@@ -42,7 +42,7 @@ impl Board {
         if self.area.is_hidden() {
             to_stderr(&hanging(&line, 4));
         } else if node.is_none() {
-            self.area.println(&line);
+            self.area.println(super::wrap::text(&line, super::wrap::width_of(&console::Term::stderr())));
         }
         self.said().last = if node.is_some() { line } else { String::new() };
     }

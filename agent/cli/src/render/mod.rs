@@ -8,16 +8,30 @@ mod live;
 pub mod machines;
 pub mod node;
 pub mod plan;
+pub mod report;
 pub mod rollout;
 pub mod status;
 pub mod text;
+pub mod timeline;
+pub mod upkeep;
+pub mod wrap;
 
 pub use board::Board;
 use jiff::{SignedDuration, Timestamp};
 pub use live::Live;
 use nodeagent_proto::printable;
 
+/// Made to fit the terminal, with room for an indent.
 pub fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
+    let mut rows: Vec<Vec<_>> = rows.into_iter().map(|row| row.iter().map(|cell| printable(cell)).collect()).collect();
+    if let Some(width) = wrap::width_of(&console::Term::stdout()) {
+        wrap::cells(header, &mut rows, width.saturating_sub(2));
+    }
+    unwrapped_table(header, rows)
+}
+
+/// One line for each row.
+pub fn unwrapped_table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
     let mut table = comfy_table::Table::new();
     table.load_style(comfy_table::presets::NOTHING);
     if !header.is_empty() {

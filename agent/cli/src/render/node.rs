@@ -37,6 +37,7 @@ fn overview(found: &Description) -> String {
     let rows = [
         ("Node", Some(node.name.clone())),
         ("Status", Some(node_status(node))),
+        ("Absence", node.absence.as_ref().map(ToString::to_string)),
         ("Roles", Some(lines(&node.roles))),
         ("Age", found.created.map(since)),
         ("Machine", found.machine.clone()),

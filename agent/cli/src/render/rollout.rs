@@ -76,7 +76,11 @@ pub fn preview(planned: &Planned) -> String {
     let mut shown = Vec::new();
     for target in targets.iter().filter(|target| target.stage == NodePhase::Waiting) {
         let Some(plan) = planned.plans.get(&target.name).filter(|plan| !plan.steps.is_empty()) else { continue };
-        let kind = (target.control_plane, plan.facts.get("strategy"), plan.step("drain").is_some());
+        let kind = (
+            target.control_plane,
+            plan.facts.get("strategy"),
+            ["drain", "patch", "configure", "replace"].map(|id| plan.step(id).is_some()),
+        );
         if !shown.contains(&kind) {
             shown.push(kind);
             lines.push(format!("Steps for {}, and for those like it:", target.name));
@@ -153,11 +157,10 @@ pub fn report(rollout: &Rollout, said: Option<&Problem>) -> String {
     let is_said =
         |problem: &Problem, said: Option<&Problem>| said.is_some_and(|said| said.detail.starts_with(&problem.detail));
     let problems = of_nodes.filter(|problem| !is_said(problem, header.problem.as_ref())).chain(header.problem.clone());
-    lines.extend(
-        problems
-            .filter(|problem| !is_said(problem, said))
-            .map(|problem| format!("Problem: {}", hanging(&problem.detail, 9))),
-    );
+    lines.extend(problems.filter(|problem| !is_said(problem, said)).map(|problem| {
+        let state = problem.state.as_ref().map(|state| format!("\n({state})")).unwrap_or_default();
+        format!("Problem: {}", hanging(&format!("{problem}{state}"), 9))
+    }));
     let cordoned: Vec<_> =
         rollout.targets.iter().filter(|target| target.left_cordoned).map(|target| &*target.name).collect();
     lines.extend((!cordoned.is_empty()).then(|| format!("Left cordoned: {}", cordoned.join(", "))));

@@ -7,7 +7,12 @@ use nodeagent_proto::{Certificate, Package, Service, Status, Unit};
 use super::{bytes, rough, since, table};
 
 pub fn node_status(node: &Summary) -> String {
-    format!("{}{}", if node.ready { "Ready" } else { "NotReady" }, if node.cordoned { ", cordoned" } else { "" })
+    let overdue = if node.absence.as_ref().is_some_and(|absence| absence.is_overdue()) { ", overdue" } else { "" };
+    format!(
+        "{}{}{overdue}",
+        if node.ready { "Ready" } else { "NotReady" },
+        if node.cordoned { ", cordoned" } else { "" }
+    )
 }
 
 pub fn service(service: &Service) -> String {

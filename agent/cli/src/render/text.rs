@@ -4,9 +4,11 @@ use std::io::Write;
 
 use nodeagent_proto::Problem;
 
+use super::wrap;
+
 /// A closed pipe must not stop an upgrade halfway, so write errors are ignored.
 pub fn to_stderr(text: &str) {
-    let _ = writeln!(std::io::stderr(), "{text}");
+    let _ = writeln!(std::io::stderr(), "{}", wrap::text(text, wrap::width_of(&console::Term::stderr())));
 }
 
 /// Indents the lines after the first.

@@ -50,6 +50,10 @@ impl Access {
             | Intent::RenewCertificates {}
             | Intent::RenewKubelet { .. }
             | Intent::DefragmentEtcd { .. }
+            | Intent::StagePatches { .. }
+            | Intent::InstallPatches { .. }
+            | Intent::RestorePatches { .. }
+            | Intent::Activate { .. }
             | Intent::RestoreRuntime { .. } => Self::Operator,
             Intent::Reset {}
             | Intent::Leave {}
@@ -63,6 +67,8 @@ impl Access {
             | Intent::SelfUpdate { .. }
             | Intent::RestoreEtcd { .. }
             | Intent::JoinControlPlane { .. }
+            | Intent::ApplySettings { .. }
+            | Intent::RestoreSettings { .. }
             | Intent::Join { .. } => Self::Admin,
         }
     }

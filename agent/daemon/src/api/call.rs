@@ -45,6 +45,10 @@ impl Call {
         AuditEntry { request_id: Some(self.id.clone()), ..self.caller.did(request, result) }
     }
 
+    pub fn record_deed(&self, audit: &AuditLog, deed: nodeagent_proto::Deed) -> Result<()> {
+        audit.append(AuditChain::Changes, AuditEntry { deed: Some(deed), ..self.entry("reported".into()) })
+    }
+
     /// Comes before the change itself, which must not be made if this fails.
     pub fn record_change(&self, audit: &AuditLog, operation: Option<&str>, result: impl Display) -> Result<()> {
         let entry = AuditEntry { operation: operation.map(Into::into), ..self.entry(result.to_string()) };

@@ -13,6 +13,7 @@ mod oversight;
 mod problems;
 mod restore;
 mod route;
+mod upkeep;
 mod upload;
 
 use std::{collections::BTreeMap, sync::Arc};
@@ -31,7 +32,10 @@ use crate::Agent;
 
 /// A route cannot exist without its role. Plans and operations also need the role of their intent.
 pub fn routes() -> Vec<Route> {
-    [machine_routes(), control_plane_routes(), operation_routes(), agent_routes()].into_iter().flatten().collect()
+    [machine_routes(), upkeep_routes(), control_plane_routes(), operation_routes(), agent_routes()]
+        .into_iter()
+        .flatten()
+        .collect()
 }
 
 fn machine_routes() -> Vec<Route> {
@@ -91,6 +95,31 @@ fn machine_routes() -> Vec<Route> {
         Route::new("GET /v1/blueprint", Admin, machine::blueprint)
             .named("get_blueprint", "What a new node needs to be like this one, with its mirrors' passwords")
             .gives::<proto::Blueprint>()
+            .heavy(),
+    ]
+}
+
+fn upkeep_routes() -> Vec<Route> {
+    use Access::{Admin, Operator, Viewer};
+    vec![
+        Route::new("GET /v1/os/updates", Viewer, upkeep::updates)
+            .named("get_os_updates", "Pending updates by fresh lists, kernels, stale services, and why a reboot is due")
+            .gives::<proto::OsUpdates>()
+            .heavy(),
+        Route::new("POST /v1/os/preview", Operator, upkeep::preview)
+            .named("preview_patch", "What a patch would install and remove")
+            .takes::<proto::Patching>()
+            .gives::<proto::PatchPreview>()
+            .heavy(),
+        Route::new("POST /v1/settings/drift", Viewer, upkeep::drift)
+            .named("get_drift", "What applying these settings would change; for an admin, the kubelet tries them too")
+            .takes::<proto::Wanted>()
+            .gives::<proto::Drift>()
+            .heavy(),
+        Route::new("POST /v1/settings/read-back", Admin, upkeep::read_back)
+            .named("read_settings_back", "Each setting that was applied and is not in effect")
+            .takes::<proto::ReadBack>()
+            .gives::<Vec<String>>()
             .heavy(),
     ]
 }
@@ -174,7 +203,7 @@ fn operation_routes() -> Vec<Route> {
 }
 
 fn agent_routes() -> Vec<Route> {
-    use Access::{Admin, Viewer};
+    use Access::{Admin, Operator, Viewer};
     vec![
         Route::new("GET /v1/identity", Viewer, identity::show)
             .named("get_identity", "The agent's certificate, roots and revocations")
@@ -208,11 +237,18 @@ fn agent_routes() -> Vec<Route> {
             .gives::<proto::Upload>()
             .heavy()
             .changes(),
-        Route::new("GET /v1/audit", Admin, oversight::audit)
+        Route::new("GET /v1/audit", Viewer, oversight::audit)
             .named("get_audit", "The newest changes and denials, and the verdict on the whole log")
             .with::<u32>("query", "limit")
+            .with::<jiff::Timestamp>("query", "since")
+            .with::<proto::DeedKind>("query", "deed")
             .gives::<proto::Audit>()
             .heavy(),
+        Route::new("POST /v1/audit/deeds", Operator, oversight::record_deed)
+            .named("record_deed", "Put what the caller has done without an agent, such as a cordon, into the audit")
+            .takes::<proto::Deed>()
+            .gives::<proto::Deed>()
+            .changes(),
         Route::new("GET /v1/openapi.json", Viewer, oversight::describe)
             .named("get_openapi", "This document")
             .gives::<BTreeMap<String, serde_json::Value>>(),

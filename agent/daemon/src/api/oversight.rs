@@ -3,25 +3,42 @@
 use std::sync::{Arc, LazyLock};
 
 use axum::{
-    Json,
+    Extension, Json,
     extract::{Query, State},
     http::{StatusCode, header::CONTENT_TYPE},
     response::IntoResponse,
 };
 use nodeagent_host::files;
-use nodeagent_proto::Audit;
+use nodeagent_proto::{Audit, AuditRecord, Deed, DeedKind, check_node_name};
 use serde::Deserialize;
 
-use super::{Reply, problems::ApiError};
+use super::{Call, Reply, problems::ApiError};
 use crate::Agent;
 
 #[derive(Deserialize)]
 pub struct AuditOptions {
     limit: Option<u32>,
+    since: Option<jiff::Timestamp>,
+    deed: Option<DeedKind>,
 }
 
 pub async fn audit(State(agent): State<Arc<Agent>>, Query(options): Query<AuditOptions>) -> Reply<Json<Audit>> {
-    Ok(Json(files::blocking(move || agent.audit.read(options.limit.unwrap_or(20))).await?))
+    let AuditOptions { limit, since, deed } = options;
+    let is_wanted = move |record: &AuditRecord| {
+        since.is_none_or(|since| record.at >= since)
+            && (deed.is_none() || record.entry.deed.as_ref().map(|it| it.kind) == deed)
+    };
+    Ok(Json(files::blocking(move || agent.audit.read_some(limit.unwrap_or(20), is_wanted)).await?))
+}
+
+pub async fn record_deed(
+    State(agent): State<Arc<Agent>>,
+    Extension(call): Extension<Arc<Call>>,
+    Json(deed): Json<Deed>,
+) -> Reply<Json<Deed>> {
+    check_node_name(&deed.node)?;
+    call.record_deed(&agent.audit, deed.clone())?;
+    Ok(Json(deed))
 }
 
 pub async fn describe() -> impl IntoResponse {

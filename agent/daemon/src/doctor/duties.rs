@@ -18,7 +18,7 @@ use super::{
 type Check = fn(&Evidence, &Duties) -> Vec<Found>;
 
 /// Causes before their symptoms.
-const CHECKS: [Check; 11] = [
+const CHECKS: [Check; 12] = [
     certificates::expiry,
     certificates::not_loaded,
     resources::disks,
@@ -30,6 +30,7 @@ const CHECKS: [Check; 11] = [
     control_plane::static_pods,
     control_plane::apiserver,
     control_plane::kubelet,
+    |evidence, _| super::host::automatic_updates(evidence),
 ];
 
 pub struct Duties {

@@ -125,6 +125,14 @@ pub fn packages(evidence: &Evidence) -> Vec<Found> {
     found
 }
 
+pub fn automatic_updates(evidence: &Evidence) -> Vec<Found> {
+    let found = nodeagent_host::patches::automatic_updater(&evidence.paths).map(|(what, unit)| {
+        let remedy = format!("run `systemctl disable --now {unit}`, and patch with `nodeagent os patch`");
+        Found::warning(id::AUTOMATIC_UPDATES, format!("{what} by itself, with no drain"), remedy)
+    });
+    found.into_iter().collect()
+}
+
 pub fn skew(evidence: &Evidence) -> Vec<Found> {
     let Some((kubelet, cluster)) = evidence.package_version("kubelet").zip(evidence.cluster_version) else {
         return Vec::new();

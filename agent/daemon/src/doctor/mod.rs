@@ -186,5 +186,6 @@ pub async fn diagnose(host: &Host, request: &DoctorRequest, agent_name: Option<&
         findings: found.into_iter().map(|found| found.finding).collect(),
         node_name: evidence.member.map(|member| member.node_name),
         unchecked: evidence.unchecked.into_iter().chain(duties.into_iter().flat_map(|it| it.unchecked)).collect(),
+        ..Diagnosis::default()
     }
 }

@@ -3,7 +3,7 @@
 use nodeagent_engine::PlanBuilder;
 use nodeagent_host::{
     add_ons::{self, AddOn, Choice},
-    control_plane::{StaticPod, describe_lost, is_patched, manifest},
+    control_plane::{StaticPod, describe_lost, is_patched, lines_lost, manifest},
     etcd, files, minors, static_pods,
 };
 use nodeagent_proto::{
@@ -98,7 +98,7 @@ impl Planner<'_> {
                 && !minors::is_dropped_mount(wrote, kubeadm, line)
                 && (wrote == kubeadm || [": --", "path: ", "Path: "].iter().any(|it| line.contains(it)))
         };
-        let mut lost = self.host.kubeadm.manifest_edits(versions.running).await?;
+        let mut lost = lines_lost(&self.host.kubeadm.manifest_diff(versions.running).await?);
         lost.retain(|line| is_edit(line));
         if let Some(pod) = StaticPod::read(&self.host.paths, "etcd")? {
             lost.extend(etcd::edits(&pod, &self.host.apiserver.cluster_config().await?));

@@ -1,6 +1,7 @@
 //! From intent to plan. Planning looks at the machine and changes nothing; what is known to fail becomes a blocker.
 
 mod certificates;
+mod configure;
 mod control_plane;
 mod etcd;
 mod fix;
@@ -8,6 +9,7 @@ mod membership;
 mod needs;
 mod network;
 mod packages;
+mod patches;
 mod provision;
 mod reboot;
 mod rollback;
@@ -54,7 +56,16 @@ fn token(request: &OperationRequest) -> Result<&Token> {
 pub async fn make(planner: &Planner<'_>, request: &OperationRequest) -> Result<Plan> {
     let suits_any_host = matches!(
         request.intent,
-        Intent::Service { .. } | Intent::Fix {} | Intent::Reboot {} | Intent::SelfUpdate { .. }
+        Intent::Service { .. }
+            | Intent::Fix {}
+            | Intent::Reboot {}
+            | Intent::SelfUpdate { .. }
+            | Intent::StagePatches { .. }
+            | Intent::InstallPatches { .. }
+            | Intent::RestorePatches { .. }
+            | Intent::ApplySettings { .. }
+            | Intent::RestoreSettings { .. }
+            | Intent::Activate { .. }
     );
     if let Some(distribution) = Installed::find(&planner.host.paths).filter(|_| !suits_any_host) {
         return Err(distribution.refusal());
@@ -100,6 +111,14 @@ pub async fn make(planner: &Planner<'_>, request: &OperationRequest) -> Result<P
         Intent::CreateService { unit } => planner.create_service(*unit).await,
         Intent::DeleteService { unit } => planner.delete_service(*unit).await,
         Intent::SelfUpdate { sha256, allow_downgrade } => planner.self_update(sha256, *allow_downgrade).await,
+        Intent::StagePatches { patching } => planner.stage_patches(patching).await,
+        Intent::InstallPatches { restore_point } => planner.install_patches(restore_point).await,
+        Intent::RestorePatches { restore_point } => planner.restore_patches(restore_point.as_deref()),
+        Intent::Activate { reboot, restore_point } => planner.activate(*reboot, restore_point.as_deref()).await,
+        Intent::ApplySettings { wanted, restore_point, up_to } => {
+            planner.apply_settings(wanted, restore_point, *up_to).await
+        }
+        Intent::RestoreSettings { restore_point } => planner.restore_settings(restore_point.as_deref()),
         Intent::RenewCertificates {} => planner.renew_certificates().await,
         Intent::RenewKubelet { endpoint } => planner.renew_kubelet(endpoint.as_deref()).await,
         Intent::DefragmentEtcd { name, clear_alarm } => planner.defragment(name, *clear_alarm).await,

@@ -24,7 +24,8 @@ impl Planner<'_> {
                 .push(format!("The kubelet reads {}, which is not kubeadm's, and stays as it is", paths.show(&own)));
             return Ok(None);
         }
-        let mut merge = Merge::open(&self.state.kubelet_files(&self.host.paths)?, cluster.as_ref().ok())?;
+        let mut merge =
+            Merge::open(&self.state.kubelet_files(&self.host.paths)?, cluster.as_ref().ok())?.with_pool(paths)?;
         if let Err(problem) = cluster {
             plan.warnings.push(format!("The kubelet's settings are not checked against the cluster's: {problem}"));
         }
@@ -35,16 +36,7 @@ impl Planner<'_> {
         }
         merge.choose(self.conflicts);
         merge.settle();
-        let conflicts = merge.conflicts();
-        if !conflicts.is_empty() {
-            plan.blockers.push(Problem::blocked(
-                format!(
-                    "nothing shows whether the node or the cluster changed these kubelet settings: {}",
-                    conflicts.join(", ")
-                ),
-                "say which wins, with --kubelet-config-conflicts node or --kubelet-config-conflicts cluster",
-            ));
-        }
+        plan.blockers.extend((!merge.conflicts().is_empty()).then(|| merge.refusal()));
         let lead = "The cluster has changed these too, which --kubelet-config-conflicts cluster would take";
         remark(&mut plan.warnings, lead, merge.changed_on_both());
         remark(&mut plan.notes, "These local kubelet settings are kept", merge.kept());

@@ -31,7 +31,12 @@ impl Machine {
         // It has only the lifetime and the kind of key to add, and may be down for want of these certificates.
         let cluster = tokio::time::timeout(Duration::from_secs(5), host.apiserver.cluster_config()).await;
         let cluster = cluster.ok().and_then(Result::ok).unwrap_or_default();
-        let config = kubeadm::offline_configuration(&host.paths, host.kubeadm.version().await?, &cluster)?;
+        let config = kubeadm::offline_configuration(
+            &host.paths,
+            host.kubeadm.version().await?,
+            &cluster,
+            &serde_json::json!({}),
+        )?;
         files::write(&file, config, 0o600).map(|()| file)
     }
 }
@@ -91,7 +96,7 @@ async fn servers(host: &Host) -> Result<[Option<(SocketAddr, PathBuf)>; 2]> {
     Ok([etcd, apiserver])
 }
 
-async fn check_serves(host: &Host, address: SocketAddr, file: &Path) -> Result<()> {
+pub async fn check_serves(host: &Host, address: SocketAddr, file: &Path) -> Result<()> {
     let (stored, served) =
         (certificates::read(&host.paths, &host.paths.join(file))?, host.apiserver.served_at(address).await?);
     match stored {

@@ -101,7 +101,7 @@ pub struct UpgradeControlPlane {
 impl UpgradeControlPlane {
     async fn upgrade(&self, machine: &Machine, before: Paths, notes: &Notes) -> Result<()> {
         let host = &machine.host;
-        let merge = open_merge(&before, Some(&host.apiserver.kubelet_config().await?), self.local_settings)?;
+        let merge = open_merge(host, &before, Some(&host.apiserver.kubelet_config().await?), self.local_settings)?;
         let patches = machine.write_patches(&merge.patch())?;
         // The kubelet's own settings are in ours, whatever patched them.
         let own = files::list(&host.paths.kubeadm_patches())?.into_iter();

@@ -169,7 +169,7 @@ impl Join {
         flags.extend(
             self.external_cloud.then(|| kubelet::Flag { name: "cloud-provider".into(), value: "external".into() }),
         );
-        let merge = before.map(|before| open_merge(before, None, self.local_settings)).transpose()?;
+        let merge = before.map(|before| open_merge(host, before, None, self.local_settings)).transpose()?;
         let config = JoinConfiguration {
             discovery: &self.discovery,
             token: &token,
@@ -197,7 +197,7 @@ impl Join {
         files::write(&receipt, recovery::identity(&host.paths), 0o600)?;
         let (cluster, local_settings) =
             (host.apiserver.kubelet_config().await.ok(), before.is_some() && self.local_settings);
-        open_merge(before.as_ref().unwrap_or(&host.paths), cluster.as_ref(), local_settings)?
+        open_merge(host, before.as_ref().unwrap_or(&host.paths), cluster.as_ref(), local_settings)?
             .record_applied(&host.paths)?;
         let Some(before) = before else { return Ok(self.route.is_some()) };
         Ok(machine.keep_server(&before)? | kubelet::keep_variables(&before, &host.paths)?)

@@ -127,7 +127,7 @@ impl Action for JoinControlPlane {
             self.attempt(machine, &receipt, notes).await?;
         }
         owned::sync(&host.paths)?;
-        open_merge(&host.paths, host.apiserver.kubelet_config().await.ok().as_ref(), false)?
+        open_merge(host, &host.paths, host.apiserver.kubelet_config().await.ok().as_ref(), false)?
             .record_applied(&host.paths)?;
         start_kubelet(host, ServiceAction::Start, notes).await?;
         DONE

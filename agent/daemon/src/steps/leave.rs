@@ -66,7 +66,7 @@ impl Action for EraseKeys {
         }
         backups("fixes")?.iter().try_for_each(|backup| files::remove(&backup.join("bootstrap-kubelet.conf")))?;
         backups("network")?.iter().try_for_each(|backup| empty_credentials(&backup.join("files")))?;
-        [state.snapshots(), state.restore_points(), host.paths.sent_snapshots()]
+        [state.snapshots(), state.restore_points(), state.settings_points(), host.paths.sent_snapshots()]
             .iter()
             .try_for_each(|dir| files::remove(dir))?;
         owned::remove(&host.paths, &[Part::KubeadmBackups])?;

@@ -2,6 +2,7 @@
 
 pub mod bridge;
 pub mod certificates;
+pub mod configure;
 pub mod control_plane;
 pub mod defragment;
 pub mod etcd;
@@ -12,6 +13,7 @@ pub mod leave;
 pub mod network;
 pub mod next_start;
 pub mod packages;
+pub mod patches;
 pub mod pod_network;
 pub mod provision;
 pub mod reboot;
@@ -39,6 +41,10 @@ actions!(Machine:
     certificates::RenewCertificates,
     certificates::ReloadCertificates,
     certificates::RenewKubelet,
+    configure::SaveSettings,
+    configure::WriteSettings,
+    configure::AwaitComponents,
+    configure::RestoreSettings,
     control_plane::PullImages,
     control_plane::CheckUpgrade,
     control_plane::UpgradeControlPlane,
@@ -73,6 +79,12 @@ actions!(Machine:
     packages::InstallTools,
     packages::Install,
     packages::Unhold,
+    patches::StagePatches,
+    patches::InstallPatches,
+    patches::RestorePatches,
+    patches::RestartServices,
+    patches::CheckPatched,
+    patches::CheckReach,
     bridge::SettleBridge,
     pod_network::RemoveLinks,
     pod_network::CleanBackend,

@@ -80,7 +80,7 @@ pub async fn try_kubelet(
 }
 
 /// A setting that arrives from the cluster may forbid the swap that the node runs with.
-fn check_swap(host: &Host, launch: &Launch, merged: Value) -> Result<()> {
+pub fn check_swap(host: &Host, launch: &Launch, merged: Value) -> Result<()> {
     let (paths, flags) = (&host.paths, launch.flags());
     let allows =
         |config: &Value| setting(&flags, config, "fail-swap-on", "/failSwapOn").is_some_and(|it| it == "false");
@@ -137,7 +137,8 @@ impl Action for CheckKubelet {
         };
         if !self.keeps_config && launch.kubelet_config_file(&host.paths) == host.paths.kubelet_config() {
             let cluster = host.apiserver.kubelet_config().await.ok();
-            let merge = open_merge(&machine.state.kubelet_files(&host.paths)?, cluster.as_ref(), self.local_settings)?;
+            let merge =
+                open_merge(host, &machine.state.kubelet_files(&host.paths)?, cluster.as_ref(), self.local_settings)?;
             check_swap(host, &launch, merge.result())?;
             config = Some(merge.result().to_string());
         }

@@ -34,8 +34,9 @@ impl Machine {
     }
 }
 
-pub fn open_merge(files: &Paths, cluster: Option<&Value>, local_settings: bool) -> Result<Merge> {
-    let mut merge = Merge::open(files, cluster)?;
+/// `files` are the machine's, or a copy of them.
+pub fn open_merge(host: &Host, files: &Paths, cluster: Option<&Value>, local_settings: bool) -> Result<Merge> {
+    let mut merge = Merge::open(files, cluster)?.with_pool(&host.paths)?;
     merge.settle();
     if !local_settings {
         merge.drop_local();
@@ -95,7 +96,8 @@ impl Action for RecordBase {
     async fn run(&self, Machine { host, state, .. }: &Machine, _: &Notes) -> StepResult {
         let files = state.kubelet_files(&host.paths)?;
         // A rejoin may be the cure for a kubelet that the cluster no longer lets in.
-        let mut merge = Merge::open(&files, host.apiserver.kubelet_config().await.ok().as_ref())?;
+        let mut merge =
+            Merge::open(&files, host.apiserver.kubelet_config().await.ok().as_ref())?.with_pool(&host.paths)?;
         merge.choose(self.winner);
         merge.record(&files)?;
         DONE
@@ -168,7 +170,7 @@ impl Action for UpgradeConfig {
         let attempt = || async {
             let cluster = host.apiserver.kubelet_config().await?;
             let upgrade = |before: Paths| async move {
-                let merge = open_merge(&before, Some(&cluster), self.local_settings)?;
+                let merge = open_merge(host, &before, Some(&cluster), self.local_settings)?;
                 host.kubeadm.upgrade_node(&machine.write_patches(&merge.patch())?, &self.ignored).await?;
                 finish_config(&host.paths, self.version, &merge)
             };

@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 use crate::{
     Cluster,
     cluster::{
+        absence::{self, Absence},
         marks::{self, CORDON_OWNER},
         nodes::{self, is_cordoned},
         refusal,
@@ -45,39 +46,66 @@ fn setting(cordoned: bool, owner: Option<&str>) -> Value {
     json!({"metadata": {"annotations": {CORDON_OWNER: owner}}, "spec": {"unschedulable": cordoned.then_some(true)}})
 }
 
+/// For a cordon that begins or ends, which no earlier note speaks for.
+fn afresh(node: &Node, cordoned: bool, owner: Option<&str>) -> Value {
+    let mut patch = setting(cordoned, owner);
+    if node.annotations().contains_key(absence::NOTE) {
+        patch["metadata"]["annotations"][absence::NOTE] = Value::Null;
+    }
+    patch
+}
+
+/// Adds the note to a patch, or makes one of it.
+fn explained(patch: Option<Value>, why: Option<&Absence>) -> Option<Value> {
+    let Some(why) = why else { return patch };
+    let mut patch = patch.unwrap_or_default();
+    patch["metadata"]["annotations"][absence::NOTE] = json!(why).to_string().into();
+    Some(patch)
+}
+
 /// The marks and the cordon in one write, whichever of them is due.
 fn together(marks: Option<Value>, cordon: Option<Value>) -> Option<Value> {
     let (Some(mut patch), Some(cordon)) = (marks.clone(), cordon.clone()) else { return marks.or(cordon) };
-    patch["metadata"]["annotations"][CORDON_OWNER] = cordon["metadata"]["annotations"][CORDON_OWNER].clone();
+    for (key, value) in cordon["metadata"]["annotations"].as_object().into_iter().flatten() {
+        patch["metadata"]["annotations"][key] = value.clone();
+    }
     patch["spec"] = cordon["spec"].clone();
     Some(patch)
 }
 
 /// Cordons for the operator. One of ours that is already there becomes theirs, and so stays.
-pub async fn cordon(cluster: &Cluster, name: &str) -> Result<bool> {
+pub async fn cordon(cluster: &Cluster, name: &str, why: Option<&Absence>) -> Result<bool> {
     let change = |node: &Node| {
-        (!is_cordoned(node) || node.annotations().contains_key(CORDON_OWNER)).then(|| setting(true, None))
+        explained(
+            (!is_cordoned(node) || node.annotations().contains_key(CORDON_OWNER)).then(|| afresh(node, true, None)),
+            why,
+        )
     };
     let changed = edit(cluster, name, change).await?;
     if changed {
-        cluster.announce(name, "Cordoned", "cordoned with nodeagent", None).await;
+        cluster
+            .announce(name, "Cordoned", &why.map_or("cordoned with nodeagent".into(), ToString::to_string), None)
+            .await;
     }
     Ok(changed)
 }
 
 pub async fn uncordon(cluster: &Cluster, name: &str) -> Result<bool> {
-    let is_touched = |node: &Node| is_cordoned(node) || node.annotations().contains_key(CORDON_OWNER);
-    let changed =
-        edit(cluster, name, |node| together(marks::removing(node), is_touched(node).then(|| setting(false, None))))
-            .await?;
+    let is_touched = |node: &Node| {
+        is_cordoned(node) || [CORDON_OWNER, absence::NOTE].iter().any(|key| node.annotations().contains_key(*key))
+    };
+    let changed = edit(cluster, name, |node| {
+        together(marks::removing(node), is_touched(node).then(|| afresh(node, false, None)))
+    })
+    .await?;
     if changed {
         cluster.announce(name, "Uncordoned", "uncordoned with nodeagent", None).await;
     }
     Ok(changed)
 }
 
-pub(crate) async fn cordon_as(cluster: &Cluster, name: &str, owner: &str) -> Result<bool> {
-    edit(cluster, name, |node| (!is_cordoned(node)).then(|| setting(true, Some(owner)))).await
+pub(crate) async fn cordon_as(cluster: &Cluster, name: &str, owner: &str, why: Option<&Absence>) -> Result<bool> {
+    edit(cluster, name, |node| explained((!is_cordoned(node)).then(|| afresh(node, true, Some(owner))), why)).await
 }
 
 /// Someone who lifts our cordon and sets their own leaves our note. The apiserver knows who wrote each field last.
@@ -97,7 +125,9 @@ pub(crate) fn is_owned_by(node: &Node, owner: &str) -> bool {
 /// Drops our note, and the cordon too if that is still ours.
 fn lifting(node: &Node, owner: &str) -> Option<Value> {
     let has_note = node.annotations().get(CORDON_OWNER).is_some_and(|found| found == owner);
-    has_note.then(|| setting(is_cordoned(node) && !is_owned_by(node, owner), None))
+    has_note.then(|| {
+        if is_cordoned(node) && !is_owned_by(node, owner) { setting(true, None) } else { afresh(node, false, None) }
+    })
 }
 
 pub(crate) async fn lift_own(cluster: &Cluster, name: &str, owner: &str) -> Result<bool> {
@@ -106,7 +136,7 @@ pub(crate) async fn lift_own(cluster: &Cluster, name: &str, owner: &str) -> Resu
 
 /// The patch that cordons for a job, and marks the node as under maintenance even if the cordon is someone else's.
 pub(crate) fn taking_out(node: &Node, owner: &str, job: Option<&str>) -> Option<Value> {
-    let mut patch = together(marks::adding(node), (!is_cordoned(node)).then(|| setting(true, Some(owner))));
+    let mut patch = together(marks::adding(node), (!is_cordoned(node)).then(|| afresh(node, true, Some(owner))));
     if let Some(job) = job.filter(|job| node.annotations().get(marks::JOB).is_none_or(|found| found != job)) {
         patch.get_or_insert_default()["metadata"]["annotations"][marks::JOB] = json!(job);
     }

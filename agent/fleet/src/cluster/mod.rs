@@ -1,5 +1,6 @@
 //! The apiserver, and the Kubernetes objects that the rest of this crate works with.
 
+pub mod absence;
 mod client;
 pub mod cordon;
 mod credential_plugin;

@@ -8,7 +8,10 @@ use kube::{ResourceExt, api::ListParams, runtime::watcher};
 use nodeagent_proto::{Code, Problem, Result, Version, check_node_name};
 use serde::{Deserialize, Serialize};
 
-use crate::{Cluster, cluster::watch::Watch};
+use crate::{
+    Cluster,
+    cluster::{absence::Absence, watch::Watch},
+};
 
 /// The taint by which a cloud provider knows the Nodes that it has yet to initialise.
 pub const UNINITIALISED: &str = "node.cloudprovider.kubernetes.io/uninitialized";
@@ -120,6 +123,8 @@ pub struct Summary {
     pub uid: String,
     pub ready: bool,
     pub cordoned: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub absence: Option<Absence>,
     pub roles: Vec<String>,
     pub address: Option<String>,
     pub kubelet_version: Option<Version>,
@@ -151,6 +156,7 @@ impl Summary {
             uid: node.uid().unwrap_or_default(),
             ready: is_ready(node),
             cordoned: spec.unschedulable.unwrap_or(false),
+            absence: Absence::of(node),
             roles: node
                 .labels()
                 .keys()

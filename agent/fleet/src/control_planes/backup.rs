@@ -108,6 +108,7 @@ impl<'a> Backup<'a> {
             return Err(Problem::failed("etcd has failed during the backup").remedy("see `nodeagent etcd status`"));
         }
         place.upload(&file).await?;
+        crate::deeds::tell(agent, nodeagent_proto::DeedKind::Backup, node, &place.to_string()).await;
         let mut pruned = Vec::new();
         if let Some(keep) = self.keep {
             // Never this one, whatever the node's clock says.

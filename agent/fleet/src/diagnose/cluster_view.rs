@@ -8,6 +8,7 @@ use nodeagent_proto::{Finding, Result, Severity, id};
 use crate::{
     Cluster,
     cluster::{
+        absence::Absence,
         nodes,
         pods::{full_name, phase},
     },
@@ -73,13 +74,42 @@ pub async fn left_by_a_job(cluster: &Cluster, name: &str) -> Result<Option<Findi
     job::abandoned(cluster, name, cluster.get::<Node>(&cluster.all(), name).await?.as_ref()).await
 }
 
-pub async fn findings(cluster: &Cluster, name: &str) -> Result<Vec<Finding>> {
+/// It cordons and reboots by a lock of its own, and so outside our budget.
+fn kured(pod: &Pod) -> Option<Finding> {
+    let is_kured =
+        |image: &String| image.rsplit('/').next().is_some_and(|name| name.split([':', '@']).next() == Some("kured"));
+    pod.spec.as_ref()?.containers.iter().filter_map(|container| container.image.as_ref()).any(is_kured).then(|| {
+        let seen = format!(
+            "kured runs here as {}, and drains and reboots nodes outside our disruption budget",
+            full_name(pod)
+        );
+        Finding::new(
+            id::KURED_RUNNING,
+            Severity::Warning,
+            seen,
+            "remove its DaemonSet; `nodeagent os patch` reboots where that is needed",
+        )
+    })
+}
+
+fn overdue(absence: &Absence, node: &str) -> Option<Finding> {
+    let remedy = format!("bring it back with `nodeagent uncordon {node}`, or give `nodeagent cordon` a later --until");
+    absence
+        .is_overdue()
+        .then(|| Finding::new(id::ABSENCE_OVERDUE, Severity::Warning, format!("the node was {absence}"), remedy))
+}
+
+/// Also who has taken the node out, if anyone has said so.
+pub async fn findings(cluster: &Cluster, name: &str) -> Result<(Vec<Finding>, Option<Absence>)> {
     let api = cluster.all::<Node>();
     let (Some(node), pods) = tokio::try_join!(cluster.get(&api, name), nodes::pods(cluster, name))? else {
-        return Ok(job::abandoned(cluster, name, None).await?.into_iter().collect());
+        return Ok((job::abandoned(cluster, name, None).await?.into_iter().collect(), None));
     };
     let suspects = pods.iter().filter(|pod| phase(pod) == "Pending" || pod.metadata.deletion_timestamp.is_some());
     let stuck = futures::future::join_all(suspects.map(|pod| stuck(cluster, pod))).await;
-    let abandoned = job::abandoned(cluster, name, Some(&node)).await?;
-    Ok(conditions(&node).chain(abandoned).chain(stuck.into_iter().flatten().take(LISTED_PODS)).collect())
+    let (abandoned, absence) = (job::abandoned(cluster, name, Some(&node)).await?, Absence::of(&node));
+    let of_people =
+        absence.as_ref().and_then(|absence| overdue(absence, name)).into_iter().chain(pods.iter().find_map(kured));
+    let all = conditions(&node).chain(abandoned).chain(of_people).chain(stuck.into_iter().flatten().take(LISTED_PODS));
+    Ok((all.collect(), absence))
 }

@@ -26,6 +26,15 @@ const SYMPTOMS: [&str; 6] = [
     id::KUBELET_CRASHING,
     id::CNI_NOT_INITIALIZED,
 ];
+/// What a machine shows while someone has it switched off, or its services stopped.
+const OF_AN_ABSENCE: [&str; 6] = [
+    id::AGENT_UNREACHABLE,
+    id::NODE_CONDITION,
+    id::POD_STUCK,
+    id::KUBELET_STOPPED,
+    id::KUBELET_UNREACHABLE,
+    id::RUNTIME_DOWN,
+];
 /// The node's own findings are worth more than a long wait for a cluster that may be the trouble.
 const CLUSTER_LIMIT: Duration = Duration::from_secs(3);
 /// Before an apiserver is called unreachable.
@@ -66,11 +75,15 @@ impl<P: Patient> Examination<'_, P> {
             }
             answer => answer?,
         };
+        let mut absence = None;
         let (part, view) = match &diagnosis.node_name {
             Some(name) => {
                 let view = timeout(VIEW_LIMIT, async { cluster_view::findings(self.cluster()?, name).await }).await;
                 let late = |_| Err(Problem::new(Code::Unreachable, "the apiserver does not answer this command"));
-                let view = view.unwrap_or_else(late);
+                let view = view.unwrap_or_else(late).map(|(findings, found)| {
+                    absence = found;
+                    findings
+                });
                 match (&view, all) {
                     (Err(problem), _) if problem.code == Code::Unreachable => {
                         let remedy = "run doctor on the control planes, or check the way from here to the apiserver";
@@ -108,6 +121,11 @@ impl<P: Patient> Examination<'_, P> {
             Ok(findings) => diagnosis.findings.extend(findings),
             Err(problem) => diagnosis.unchecked.push(Unavailable { part: part.into(), reason: problem.detail }),
         }
+        if absence.as_ref().is_some_and(|absence| !absence.is_overdue()) {
+            diagnosis.expected =
+                diagnosis.findings.extract_if(.., |finding| OF_AN_ABSENCE.contains(&&*finding.id)).collect();
+        }
+        diagnosis.absence = absence.map(|absence| absence.to_string());
         Ok(diagnosis)
     }
 
@@ -122,7 +140,9 @@ impl<P: Patient> Examination<'_, P> {
     /// Compares each agent's revocations with your own, the other patients', and those of a few more nodes.
     async fn compare_revocations(&self, diagnoses: &mut [Diagnosis]) {
         let Some(agents) = self.agents.as_ref().ok().filter(|_| self.patients.iter().any(P::is_remote)) else { return };
-        let is_reached = |found: &Diagnosis| found.findings.iter().all(|finding| finding.id != id::AGENT_UNREACHABLE);
+        let is_reached = |found: &Diagnosis| {
+            found.findings.iter().chain(&found.expected).all(|finding| finding.id != id::AGENT_UNREACHABLE)
+        };
         let reached = self.patients.iter().zip(&*diagnoses).filter(|(_, found)| is_reached(found));
         let mut members: Vec<_> = reached.map(|(patient, _)| (patient.name().to_owned(), patient.agent())).collect();
         // A cluster that does not answer is already listed as unchecked.

@@ -24,7 +24,7 @@ pub(crate) use stopping::Stopping;
 
 use crate::{
     Cluster,
-    cluster::{cordon, pods::full_name},
+    cluster::{absence::Absence, cordon, pods::full_name},
     random_name,
 };
 
@@ -72,6 +72,7 @@ pub async fn drain(
     cluster: &Cluster,
     nodes: &[String],
     options: &Options,
+    why: Option<&Absence>,
     say: impl Fn(&str) + Send + Sync + 'static,
     on_drained: impl Fn(&str, Vec<String>),
 ) -> Result<()> {
@@ -80,7 +81,7 @@ pub async fn drain(
     let cluster = &cluster.patient(move |text| waiting.say(text));
     let drain_all = async {
         for node in nodes {
-            cordon::cordon_as(cluster, node, &owner).await?;
+            cordon::cordon_as(cluster, node, &owner, why).await?;
         }
         for node in nodes {
             let emptied = empty::evict_all(cluster, node, options, &notes).await;

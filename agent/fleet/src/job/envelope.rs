@@ -108,6 +108,25 @@ impl Steps {
         self
     }
 
+    /// The same, among the steps that come before the cordon.
+    pub fn operate_while_serving(&mut self, operate: Operate) {
+        self.operate(operate);
+        self.own.steps[self.while_serving..].rotate_right(1);
+        self.while_serving += 1;
+    }
+
+    /// Adds a host operation as the last undo step, unless there is no `step` for it to undo.
+    pub fn undo_last(&mut self, step: Option<&str>, operate: Operate) {
+        let (Some(step), id) = (step, format!("undo:{}", operate.name)) else { return };
+        self.own.undo(step, operate).undo.last_mut().into_iter().for_each(|step| step.id.clone_from(&id));
+    }
+
+    /// The same, as the first.
+    pub fn undo_first(&mut self, step: Option<&str>, operate: Operate) {
+        self.undo_last(step, operate);
+        self.own.undo.rotate_right(usize::from(step.is_some()));
+    }
+
     /// Adds an undo step, which runs after a failure if the step named `step` began.
     pub fn undo<A: Action>(&mut self, step: &str, action: A) -> &mut Self {
         self.own.undo(step, action);
@@ -301,12 +320,16 @@ pub(super) async fn wrap(draft: &mut Draft, steps: Steps) -> Result<()> {
         plan.then(DeleteToken {});
     }
     plan.undo.append(&mut own.undo);
-    if let (Some(version), Some(verify), Some(first_touch), true) = (version_if_undone, verify, first_touch, is_drained)
+    // With nothing to put back, a node that fails is not verified as it was.
+    if let (Some(version), Some(verify), Some(first_touch), false) =
+        (version_if_undone, verify, first_touch, plan.undo.is_empty())
     {
         // After an earlier failure the node is out of service from the start, and any undo must end that.
         let early = first_change.filter(|_| facts.follows_failure);
-        plan.undo(early.as_ref().unwrap_or(&first_touch), Verify { version, ..verify })
-            .undo(early.as_deref().unwrap_or(Cordon::NAME), Uncordon {});
+        plan.undo(early.as_ref().unwrap_or(&first_touch), Verify { version, ..verify });
+        if plan.step(Uncordon::NAME).is_some() {
+            plan.undo(early.as_deref().unwrap_or(if is_drained { Cordon::NAME } else { &first_touch }), Uncordon {});
+        }
     }
     Ok(())
 }

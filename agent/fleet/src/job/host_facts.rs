@@ -15,6 +15,7 @@ pub struct HostFacts {
     pub is_control_plane: bool,
     pub has_stale_network: bool,
     pub has_external_cloud: bool,
+    pub needs_reboot: bool,
 }
 
 impl HostFacts {
@@ -30,6 +31,7 @@ impl HostFacts {
             packages_differ: text("packages_differ").and_then(|differ| differ.parse().ok()),
             is_control_plane: text("control_plane").is_some(),
             has_stale_network: text("stale_network").is_some(),
+            needs_reboot: text("needs_reboot").is_some_and(|it| it == "true"),
             has_external_cloud: text("external_cloud").is_some(),
         }
     }

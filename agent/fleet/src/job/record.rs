@@ -1,10 +1,12 @@
 //! A job as it is stored: its kind, its plan, and its events so far.
 
+use std::collections::BTreeMap;
+
 use jiff::SignedDuration;
 use k8s_openapi::api::core::v1::{Node, NodeStatus};
 use kube::{ResourceExt, api::ObjectMeta};
 use nodeagent_engine::{Action, replay};
-use nodeagent_proto::{Event, Plan, Progress, State};
+use nodeagent_proto::{Event, Plan, Progress, State, Undone};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
@@ -48,6 +50,10 @@ pub struct Facts {
     pub has_rebooted: bool,
     /// `NAMESPACE/NAME` of the Machine that is kept from Cluster API's health checks while the node is out.
     pub shielded_machine: Option<String>,
+    /// By the agent's step, how each undo of patches or settings has left things.
+    pub undone: BTreeMap<String, Undone>,
+    /// The node did not come back from its reboot in time.
+    pub stayed_away: bool,
     /// What its drain moves, for a rollout's gate.
     pub workloads: Vec<Workload>,
 }

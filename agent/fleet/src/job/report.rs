@@ -1,12 +1,12 @@
 //! How a job ended.
 
 use nodeagent_engine::Action;
-use nodeagent_proto::{Plan, Problem, Progress, Result, State, StepState};
+use nodeagent_proto::{Plan, Problem, Progress, Result, State, StepState, Undone};
 use serde::Serialize;
 
 use super::{
     family::Family,
-    plans::JobKind,
+    plans::{JobKind, upkeep},
     record::{Facts, Produces, Record, undo_id},
     steps::{
         backup::CopyBackup,
@@ -106,8 +106,31 @@ impl Report {
         }
     }
 
+    /// Which of its patches and settings were put back and which were not, if it began on any.
+    pub(crate) fn what_was_undone(&self) -> Option<String> {
+        let mut all = Undone::default();
+        self.facts.undone.values().for_each(|undone| all.add(undone.clone()));
+        for (step, undo, what) in
+            [(upkeep::PATCH, "restore-patches", "its updates"), (upkeep::CONFIGURE, "restore-settings", "its settings")]
+        {
+            let has_begun = self.progress.step(step).is_some_and(|step| step.state != StepState::Refused);
+            all.not_put_back.extend((has_begun && !self.facts.undone.contains_key(undo)).then(|| what.into()));
+        }
+        (!all.is_empty()).then(|| all.to_string())
+    }
+
     /// Success, or what failed, how that left the node, and what to do.
     pub fn result(&self) -> Result<(), Problem> {
+        self.plain_result().map_err(|problem| match (self.what_was_undone(), problem.state.clone()) {
+            (Some(undone), _) if self.facts.was_undone_on_host => {
+                problem.state(format!("the node went back by itself; {undone}"))
+            }
+            (Some(undone), Some(state)) => problem.state(format!("{state}; {undone}")),
+            _ => problem,
+        })
+    }
+
+    fn plain_result(&self) -> Result<(), Problem> {
         let Some(problem) = self.progress.problem.clone() else { return Ok(()) };
         let (node, after) = (&self.before.name, self.after.as_ref());
         let is_cordoned = after.is_none_or(|after| after.cordoned);

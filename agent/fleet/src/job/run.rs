@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 use nodeagent_engine::{Action, Executor, Journal, Notes, StepResult, Stop, on_heap};
-use nodeagent_proto::{Change, Claim, Code, Plan, Problem, Progress, Result, State, Step};
+use nodeagent_proto::{Change, Claim, Code, Intent, PatchSet, Plan, Problem, Progress, Result, State, Step};
 use tracing::Instrument;
 
 use super::{
@@ -15,13 +15,14 @@ use super::{
     family::Family,
     lost,
     options::DisruptionOptions,
-    plans::JobKind,
+    plans::{JobKind, upkeep},
     record::{Record, parameters, undo_id},
     report::Report,
     steps::{
         self,
         baseline::Baseline,
         node::{Cordon, Drain},
+        operate::Operate,
         verify::Verify,
     },
     store::{self, Observer, StoredRecord},
@@ -68,6 +69,14 @@ impl Job {
     /// Whether the node has yet to be cordoned for it.
     pub fn still_serves(&self) -> bool {
         self.record.step::<Cordon>().is_some() && !self.record.has_begun::<Cordon>()
+    }
+
+    /// The versions that it would download.
+    pub(crate) fn patches(&self) -> Option<PatchSet> {
+        match parameters::<Operate>(&self.record.plan, upkeep::DOWNLOAD)?.intent {
+            Intent::StagePatches { patching } => patching.fixed,
+            _ => None,
+        }
     }
 
     pub(crate) fn has_node_out(&self) -> bool {

@@ -19,6 +19,7 @@ use super::Pace;
 use crate::{
     Cluster,
     cluster::{
+        absence::Absence,
         marks,
         nodes::{self},
         watch,
@@ -37,6 +38,7 @@ pub struct NodeState {
     /// For a job of ours, whoever began it.
     pub is_out: bool,
     pub holds_quorum: bool,
+    pub absence: Option<Absence>,
     /// Only those that a limit names.
     pub labels: BTreeMap<String, String>,
 }
@@ -49,6 +51,7 @@ pub fn state_of(node: &Node, pace: &Pace) -> (String, NodeState) {
         ready: nodes::is_ready(node),
         cordoned: nodes::is_cordoned(node),
         is_out: marks::is_out(node),
+        absence: Absence::of(node),
         holds_quorum: nodes::holds_quorum(node),
         labels: limited.map(|(label, value)| (label.clone(), value.clone())).collect(),
     };

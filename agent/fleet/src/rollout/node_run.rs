@@ -19,7 +19,10 @@ use super::{
 use crate::{
     Cluster,
     cluster::nodes::{self, Summary},
-    job::{self, Cordon, Job, JobSpec, Observer, Outcome, Report, Session, Uncordon, Workload, plans::Rollback},
+    job::{
+        self, Cordon, Job, JobKind, JobSpec, Observer, Outcome, Report, Session, Uncordon, Workload,
+        plans::{Revert, Rollback},
+    },
     lock,
 };
 
@@ -31,7 +34,8 @@ const OPERATOR_LIMIT: Duration = Duration::from_secs(30);
 /// Where a node's job leaves its turn.
 enum Turn {
     NothingToDo,
-    Done(Vec<Workload>),
+    /// With what it has put back, if that was its work.
+    Done(Vec<Workload>, Option<String>),
     Failed(NodePhase, Problem),
 }
 
@@ -105,7 +109,12 @@ impl RolloutRunner {
             _ => {}
         };
         Ok(match self.with_session(job, Arc::new(observer), Session::run_and_keep_record).await? {
-            Ran::Through(Ok(report)) => self.conclude(node, report).await?,
+            Ran::Through(Ok(report)) => {
+                if let Target { started: Some(start), spent, .. } = &mut lock(&self.rollout).targets[at] {
+                    report.spend(spent, *start);
+                }
+                self.conclude(node, report).await?
+            }
             Ran::Through(Err(problem)) => Turn::Failed(NodePhase::Failed, unfinished(problem)),
             Ran::NotBegun(problem) => {
                 Turn::Failed(if is_new { NodePhase::Refused } else { NodePhase::Failed }, problem)
@@ -118,7 +127,7 @@ impl RolloutRunner {
             self.note_backup(format!("etcd snapshot and keys of {node} in {file}")).await?;
         }
         let turn = match (report.result(), report.outcome()) {
-            (Ok(()), _) => Turn::Done(report.facts.workloads.clone()),
+            (Ok(()), _) => Turn::Done(report.facts.workloads.clone(), report.what_was_undone()),
             (Err(problem), Outcome::Refused) => Turn::Failed(NodePhase::Refused, problem),
             (Err(problem), Outcome::RolledBack) => Turn::Failed(NodePhase::RolledBack, problem),
             (Err(problem), _) => Turn::Failed(NodePhase::Failed, problem),
@@ -167,7 +176,7 @@ impl RolloutRunner {
         // Not a condition, since a node that is down would hold it up for good.
         let patience = Instant::now() + Duration::from_secs(pace.gate_seconds);
         while target.control_plane
-            && self.spec.upgrade().is_some()
+            && self.spec().upgrade().is_some()
             && Instant::now() < patience
             && proxy_is_being_replaced(&self.cluster).await?
         {
@@ -191,10 +200,23 @@ impl RolloutRunner {
 
     async fn do_job(&self, at: usize, node: &str) -> Result<Turn> {
         self.show_step(at)("check", "Check the node again".into());
+        let absence = lock(&self.cache)
+            .states
+            .get(node)
+            .filter(|state| !state.holds_quorum)
+            .and_then(|state| state.absence.clone());
+        if let Some(absence) = absence.filter(|_| self.header().selector.is_some()) {
+            // It has been taken out since the preview. Only a job that has begun to change it goes on.
+            if job::load(&self.cluster, node).await?.is_none_or(|(record, _)| record.is_left_prepared()) {
+                self.take_back_each(&[at]).await?;
+                lock(&self.rollout).targets[at].work = absence.to_string();
+                return Ok(Turn::NothingToDo);
+            }
+        }
         let planned = match on_heap(|| self.check_prestaged(at)).await? {
             Prestaged::Stands(job) => Ok(*job),
             Prestaged::Stuck(problem) => return Ok(Turn::Failed(NodePhase::Failed, problem)),
-            Prestaged::No => job::plan(&self.cluster, &self.agents, node, &self.spec, &self.context).await,
+            Prestaged::No => job::plan(&self.cluster, &self.agents, node, &self.spec(), &self.context).await,
         };
         match planned.and_then(|job| job.plan().check_runnable().map(|()| job)) {
             Ok(job) if job.plan().steps.is_empty() => Ok(Turn::NothingToDo),
@@ -207,23 +229,46 @@ impl RolloutRunner {
         }
     }
 
-    /// Takes back a canary's upgrade, which went well as far as the node itself can tell.
+    /// The jobs that take a canary's work back, in order.
+    fn ways_back(&self) -> Vec<JobKind> {
+        let spec = self.spec();
+        let revert = spec.kind.upkeep().map(|upkeep| Revert { upkeep: upkeep.clone() }.into());
+        let all = revert.into_iter().chain(spec.upgrade().map(|_| Rollback {}.into()));
+        all.filter(|_| spec.upgrade().is_none_or(|options| !options.no_rollback)).collect()
+    }
+
+    /// Takes back a canary's work, which went well as far as the node itself can tell.
     async fn roll_back(&self, at: usize, node: &str, why: Problem) -> Result<()> {
-        job::forget_if_ended_cleanly(&self.cluster, node).await?;
-        let rollback = JobSpec::new(Rollback {}, self.spec.disruption.clone());
-        let turn = match job::plan(&self.cluster, &self.agents, node, &rollback, &self.context).await {
-            Ok(job) if job.plan().steps.is_empty() => Turn::NothingToDo,
-            Ok(job) => self.run_job(at, node, job).await?,
-            Err(problem) => Turn::Failed(NodePhase::Failed, problem),
-        };
-        if let Turn::Failed(_, worse) = turn {
-            let why = why
-                .state(format!("it could not be rolled back: {worse}"))
-                .remedy(format!("run `nodeagent rollback {node}`"));
-            self.end_turn(at, NodePhase::Failed, Some(why)).await?;
-        } else {
-            self.end_turn(at, NodePhase::RolledBack, Some(why.state("rolled back, and serving"))).await?;
+        let mut state = "rolled back, and serving".to_owned();
+        // An earlier driver may have got as far as the second.
+        let stored = job::load(&self.cluster, node).await?.and_then(|(record, _)| JobKind::of(&record));
+        let mut ways = self.ways_back();
+        ways.retain(|way| !matches!(stored, Some(JobKind::Rollback(_))) || matches!(way, JobKind::Rollback(_)));
+        for way in ways {
+            job::forget_if_ended_cleanly(&self.cluster, node).await?;
+            let (remedy, way) = (matches!(way, JobKind::Rollback(_)), JobSpec::new(way, self.spec().disruption));
+            let turn = match job::plan(&self.cluster, &self.agents, node, &way, &self.context).await {
+                Ok(job) if job.plan().steps.is_empty() => Turn::NothingToDo,
+                Ok(job) => self.run_job(at, node, job).await?,
+                Err(problem) => Turn::Failed(NodePhase::Failed, problem),
+            };
+            match turn {
+                Turn::Failed(_, worse) => {
+                    let left = worse.state.as_ref().map(|state| format!("; {state}")).unwrap_or_default();
+                    let next = if remedy {
+                        format!("run `nodeagent rollback {node}`")
+                    } else {
+                        format!("see `nodeagent doctor {node}`")
+                    };
+                    let why = why.state(format!("it could not be rolled back: {worse}{left}")).remedy(next);
+                    self.end_turn(at, NodePhase::Failed, Some(why)).await?;
+                    return job::forget_if_ended_cleanly(&self.cluster, node).await;
+                }
+                Turn::Done(_, Some(undone)) => state = format!("{state}; {undone}"),
+                _ => {}
+            }
         }
+        self.end_turn(at, NodePhase::RolledBack, Some(why.state(state))).await?;
         job::forget_if_ended_cleanly(&self.cluster, node).await
     }
 
@@ -253,13 +298,17 @@ impl RolloutRunner {
             }
             Turn::Failed(stage, problem) => self.end_turn(at, stage, Some(problem)).await?,
             Turn::NothingToDo => self.end_turn(at, NodePhase::Skipped, None).await?,
-            Turn::Done(moved) => {
-                let Some(why) = self.pass_gate(at, &target, &moved).await? else {
+            Turn::Done(moved, _) => {
+                let objection = self.pass_gate(at, &target, &moved).await?;
+                if let Target { started: Some(start), spent, .. } = &mut lock(&self.rollout).targets[at] {
+                    job::spend(spent, job::Activity::Gate, *start, Timestamp::now());
+                }
+                let Some(why) = objection else {
                     self.end_turn(at, NodePhase::Done, None).await?;
                     return job::forget_if_ended_cleanly(&self.cluster, node).await;
                 };
                 let why = Problem::new(Code::Timeout, format!("the gate did not pass after it: {why}"));
-                if target.canary && self.spec.upgrade().is_some_and(|options| !options.no_rollback) {
+                if target.canary && !self.ways_back().is_empty() {
                     self.update(&[at], |target| {
                         (target.stage, target.problem) = (NodePhase::RollingBack, Some(why.clone()))
                     })
@@ -267,9 +316,9 @@ impl RolloutRunner {
                     return self.roll_back(at, node, why).await;
                 }
                 // Its record stays, so that a resumed rollout asks only the gate again.
-                return self
-                    .end_turn(at, NodePhase::Failed, Some(why.state("its own job succeeded, and it is serving")))
-                    .await;
+                let kept = if self.spec().kind.upkeep().is_some() { "; nothing was put back" } else { "" };
+                let why = why.state(format!("its own job succeeded, and it is serving{kept}"));
+                return self.end_turn(at, NodePhase::Failed, Some(why)).await;
             }
         }
         job::forget_if_ended_cleanly(&self.cluster, node).await

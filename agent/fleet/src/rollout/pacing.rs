@@ -6,7 +6,7 @@ use futures::{StreamExt, TryStreamExt, channel::mpsc};
 use jiff::Timestamp;
 use nodeagent_client::outcome;
 use nodeagent_engine::on_heap;
-use nodeagent_proto::{Code, Plan, Problem, Result, Retry};
+use nodeagent_proto::{Code, Intent, Plan, Problem, Result, Retry};
 use tokio::time::{Instant, sleep, timeout};
 use tracing::Instrument;
 
@@ -59,9 +59,14 @@ impl RolloutRunner {
             .enumerate()
             .filter(|(_, target)| target.stage == NodePhase::Waiting)
             .collect();
-        let Some(intent) = self.spec.kind.staging().filter(|_| !due.is_empty()) else { return Ok(()) };
+        let patch = self.spec().kind.patch_mut().cloned();
+        let patches = patch.map(|patch| Intent::StagePatches { patching: patch.under(&self.header().id) });
+        let intents: Vec<_> = self.spec().kind.staging().into_iter().chain(patches).collect();
+        if due.is_empty() || intents.is_empty() {
+            return Ok(());
+        }
         self.notes.say(format!("downloading and checking packages on {} of the nodes", due.len()));
-        let mirror = Mirror::new();
+        let mirror = Mirror::default();
         let download = async |name: &String| {
             let address = nodes::get(&self.cluster, name).await.ok().and_then(|node| Summary::of(&node).address);
             // A node whose job is half done has its packages, and may have no Node.
@@ -70,8 +75,11 @@ impl RolloutRunner {
             }
             let agent = self.agents.client(name, address.as_deref())?;
             let _seat = mirror.seat_for(&agent).await;
-            let begun = agent.submit(&intent.clone().into(), &random_name(16)).await?;
-            outcome(&agent.follow(&begun.id, &|_| {}, &|_| {}).await?, name)
+            for intent in &intents {
+                let begun = agent.submit(&intent.clone().into(), &random_name(16)).await?;
+                outcome(&agent.follow(&begun.id, &|_| {}, &|_| {}).await?, name)?;
+            }
+            Ok::<_, Problem>(())
         };
         let twice = async |(_, target): &(usize, Target)| match download(&target.name).await {
             Err(problem) if problem.code.retry() == Retry::Soon => {
@@ -103,6 +111,7 @@ impl RolloutRunner {
             rollout: before.clone(),
             whole: Plan::new(""),
             plans: Default::default(),
+            stores_pool: false,
         };
         self.notes.say("choosing and planning its nodes again");
         let planned = match on_heap(|| planned.preview(Scope { chooses_again: true, ..Scope::default() })).await {
@@ -324,7 +333,12 @@ impl RolloutRunner {
         let rollout = self.view();
         let mut undone = rollout.targets.iter().filter(|target| !target.stage.is_settled());
         let left_behind = undone.find_map(|target| Some(target.problem.clone()?.during(&target.name)));
-        let problem = stopped_by.or(left_behind);
+        let mut problem = stopped_by.or(left_behind);
+        if let Some(pool) =
+            rollout.header.pool().filter(|_| problem.is_none() && rollout.header.phase != Phase::Aborted)
+        {
+            problem = crate::settings::Pools::store(&self.cluster, pool, false).await.err();
+        }
         self.update_header(|header| {
             (header.problem, header.waits_for) = (problem.clone(), None);
             if header.phase != Phase::Aborted {

@@ -35,7 +35,7 @@ pub(super) type Preparing = oneshot::Sender<()>;
 impl RolloutRunner {
     /// One for each node that is out. None follows a canary or a control plane, whose failure must touch no other.
     pub(super) fn due_for_preparing(&self) -> Vec<(usize, Preparing)> {
-        if self.spec.upgrade().is_none_or(|options| options.no_rollback) {
+        if self.spec().upgrade().is_none_or(|options| options.no_rollback) {
             return Vec::new();
         }
         let (targets, in_flight) = (&lock(&self.rollout).targets, &mut *lock(&self.in_flight));
@@ -93,7 +93,7 @@ impl RolloutRunner {
     /// What goes wrong here is no verdict on the node: its turn tries again.
     pub(super) async fn prepare(&self, at: usize, _preparing: Preparing) -> Result<()> {
         let node = &lock(&self.rollout).targets[at].name.clone();
-        let planned = job::plan(&self.cluster, &self.agents, node, &self.spec, &self.context).await;
+        let planned = job::plan(&self.cluster, &self.agents, node, &self.spec(), &self.context).await;
         let Some(job) = planned.ok().and_then(Job::prestaged) else { return Ok(()) };
         if let Some(problem) = self.run_aside(node, job, Session::prepare).await?.problem {
             self.notes_of(node).say(format!("it could not be prepared before its turn: {problem}"));
@@ -104,7 +104,7 @@ impl RolloutRunner {
     async fn find_prepared(&self, at: usize) -> Result<Option<Job>> {
         self.finish_preparing(at).await;
         let node = &lock(&self.rollout).targets[at].name.clone();
-        Job::find_prestaged(&self.cluster, &self.agents, node, &self.spec).await
+        Job::find_prestaged(&self.cluster, &self.agents, node, &self.spec()).await
     }
 
     /// Returns why the node could not be put back.
@@ -123,14 +123,14 @@ impl RolloutRunner {
         let Some(mut job) = self.find_prepared(at).await?.filter(|job| job.progress().state.is_active()) else {
             return Ok(Prestaged::No);
         };
-        if let Some(again) = job.planned_again(&self.spec, &self.context).await {
+        if let Some(again) = job.planned_again(&self.spec(), &self.context).await {
             job.count_workloads_as(again);
             return Ok(Prestaged::Stands(Box::new(job)));
         }
         Ok(self.take_back(at, job).await?.map_or(Prestaged::No, Prestaged::Stuck))
     }
 
-    async fn take_back_each(&self, places: &[usize]) -> Result<()> {
+    pub(super) async fn take_back_each(&self, places: &[usize]) -> Result<()> {
         let take_back = async |at: &usize| {
             let Some(job) = self.find_prepared(*at).await? else { return Ok(()) };
             let Some(why) = self.take_back(*at, job).await? else { return Ok(()) };

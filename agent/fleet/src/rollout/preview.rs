@@ -3,10 +3,11 @@
 use std::{
     collections::{HashMap, HashSet},
     path::PathBuf,
+    sync::Mutex,
 };
 
 use kube::ResourceExt;
-use nodeagent_proto::{Code, Plan, Problem, Result, Version, VersionRequest};
+use nodeagent_proto::{Code, PatchSet, Plan, Problem, Result, Version, VersionRequest};
 
 use super::{
     gate::{Check, Gate},
@@ -20,6 +21,8 @@ use crate::{
         nodes::{self, Summary},
     },
     job::{self, HostFacts, PlanContext, RolloutContext, plans::snapshot::plan_snapshot},
+    lock,
+    settings::Pools,
 };
 
 /// What belongs to the driver's own machine, and so is not stored.
@@ -59,6 +62,8 @@ pub struct Planned {
     pub whole: Plan,
     /// Of each node that was asked.
     pub plans: HashMap<String, Plan>,
+    /// The cluster has yet to hold the settings of its file.
+    pub(super) stores_pool: bool,
 }
 
 /// What all nodes of one preview share.
@@ -71,6 +76,8 @@ struct Shared<'a> {
     marked: HashSet<String>,
     unselected: HashSet<String>,
     mirror: Mirror,
+    /// What each node would be patched with.
+    patches: Mutex<HashMap<String, PatchSet>>,
 }
 
 impl Planned {
@@ -107,6 +114,7 @@ impl Planned {
             rollout,
             whole,
             plans: HashMap::new(),
+            stores_pool: false,
         })
     }
 
@@ -116,7 +124,7 @@ impl Planned {
 
     /// Whether beginning it would do anything. A resumed one has at least its own end to record.
     pub fn has_work(&self) -> bool {
-        self.is_resumed() || self.rollout.count(|stage| stage != NodePhase::Skipped) > 0
+        self.is_resumed() || self.stores_pool || self.rollout.count(|stage| stage != NodePhase::Skipped) > 0
     }
 
     /// The first blocker, with its node if it has one.
@@ -183,8 +191,15 @@ impl Planned {
     async fn preview_node(&self, target: &Target, shared: &Shared<'_>) -> (Target, Option<Plan>) {
         let Shared { cluster, scope, .. } = shared;
         let (spec, node) = (self.rollout.header.job(), shared.nodes.get(&target.name));
-        let at =
-            |stage, work: String| Target { stage, work, started: None, ended: None, problem: None, ..target.clone() };
+        let at = |stage, work: String| Target {
+            stage,
+            work,
+            started: None,
+            ended: None,
+            problem: None,
+            spent: Vec::new(),
+            ..target.clone()
+        };
         let stands = match target.stage {
             NodePhase::Done => !scope.rechecks_done || spec.kind.repeats(),
             NodePhase::Skipped => !scope.chooses_again,
@@ -197,12 +212,21 @@ impl Planned {
         if shared.unselected.contains(&target.name) {
             return (skipped("it is no longer selected".into()), None);
         }
+        // Whoever has taken it out may be at work on it. By name, it is meant all the same.
+        let may_be_left_out =
+            self.rollout.header.selector.is_some() && !target.control_plane && !target.stage.is_busy();
+        if let Some(absence) = node
+            .and_then(|node| node.absence.as_ref())
+            .filter(|_| may_be_left_out && !shared.marked.contains(&target.name))
+        {
+            return (skipped(absence.to_string()), None);
+        }
         let is_there =
             node.is_some_and(|node| node.ready && node.kubelet_version == shared.goal && !target.control_plane);
         // It takes no agent to see that, which keeps a rerun quick.
-        if let Some(goal) =
-            shared.goal.filter(|_| is_there && !spec.kind.repeats() && !shared.marked.contains(&target.name))
-            && matches!(job::load(cluster, &target.name).await, Ok(None))
+        if let Some(goal) = shared.goal.filter(|_| {
+            is_there && !spec.kind.repeats() && spec.kind.upkeep().is_none() && !shared.marked.contains(&target.name)
+        }) && matches!(job::load(cluster, &target.name).await, Ok(None))
         {
             return (skipped(format!("already at {goal}")), None);
         }
@@ -214,7 +238,10 @@ impl Planned {
         // A node that is still serving waits for the limits, the window and the gate again.
         let still_serves = job.as_ref().is_ok_and(job::Job::still_serves);
         let plan = match job {
-            Ok(job) => job.plan().clone(),
+            Ok(job) => {
+                lock(&shared.patches).extend(job.patches().map(|patches| (target.name.clone(), patches)));
+                job.plan().clone()
+            }
             Err(problem) if problem.code == Code::NotFound && node.is_none() => {
                 return (skipped("it has left the cluster".into()), None);
             }
@@ -234,6 +261,44 @@ impl Planned {
             false => at(NodePhase::Waiting, plan.title.clone()),
         };
         (target, Some(plan))
+    }
+
+    /// A patch's versions are fixed here, afresh until some node has them. Where nodes are offered different ones, the
+    /// first node's count.
+    async fn preview_nodes(&mut self, shared: &Shared<'_>) -> Vec<(Target, Option<Plan>)> {
+        let look = async |this: &Self| {
+            ask_each(&this.rollout.targets, async |target| this.preview_node(target, shared).await).await
+        };
+        let is_fixed = self.rollout.count(|stage| stage == NodePhase::Done || stage.is_busy()) > 0
+            && self.rollout.header.patches.is_some();
+        if is_fixed || self.rollout.header.work.kind.patch_mut().is_none() {
+            return look(self).await;
+        }
+        self.rollout.header.patches = None;
+        let (found, mut all) = (look(self).await, PatchSet::default());
+        let each = std::mem::take(&mut *lock(&shared.patches));
+        let disagreeing = self
+            .rollout
+            .targets
+            .iter()
+            .filter_map(|target| each.get(&target.name))
+            .filter(|own| !all.merge(own))
+            .count();
+        self.whole.require(all.check());
+        self.rollout.header.patches = Some(all);
+        if disagreeing == 0 { found } else { look(self).await }
+    }
+
+    fn remark_on_absences(&mut self, nodes: &HashMap<String, Summary>) {
+        for node in self.rollout.targets.iter().filter_map(|target| nodes.get(&target.name)) {
+            match &node.absence {
+                Some(absence) if absence.is_overdue() => {
+                    self.whole.warnings.push(format!("{} counts as unavailable: it was {absence}", node.name))
+                }
+                Some(absence) => self.whole.notes.push(format!("{} was {absence}", node.name)),
+                None => {}
+            }
+        }
     }
 
     async fn settle_balancer_wait(&mut self) {
@@ -266,10 +331,19 @@ impl Planned {
             nodes: &nodes,
             marked,
             unselected,
-            mirror: Mirror::new(),
+            mirror: Mirror::default(),
+            patches: Mutex::default(),
         };
-        let look = async |target: &Target| self.preview_node(target, &shared).await;
-        let (targets, plans): (Vec<_>, Vec<_>) = ask_each(&self.rollout.targets, look).await.into_iter().unzip();
+        let (targets, plans): (Vec<_>, Vec<_>) = self.preview_nodes(&shared).await.into_iter().unzip();
+        self.remark_on_absences(&nodes);
+        if let Some(pool) = self.rollout.header.pool() {
+            self.stores_pool = self.whole.require(Pools::store(&self.cluster, pool, true).await) == Some(true);
+            let note = match pool.settings.is_empty() {
+                true => format!("Once it has succeeded, the cluster keeps no settings for {}", pool.members),
+                false => format!("Once it has succeeded, the cluster keeps these settings for {}", pool.members),
+            };
+            self.whole.notes.extend(self.stores_pool.then_some(note));
+        }
         self.plans =
             targets.iter().zip(plans).filter_map(|(target, plan)| Some((target.name.clone(), plan?))).collect();
         let is_marked = |target: &&Target| shared.marked.contains(&target.name);

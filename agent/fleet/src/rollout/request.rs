@@ -78,6 +78,7 @@ pub async fn plan_start(cluster: &Cluster, agents: &Agents, request: Request) ->
         size: targets.len(),
         work,
         exact: None,
+        patches: None,
         pace,
         gate: Vec::new(),
         phase: Phase::Planned,

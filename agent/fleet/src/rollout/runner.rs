@@ -51,7 +51,6 @@ pub struct RolloutRunner {
     pub(super) agents: Agents,
     pub(super) gate: Gate,
     pub(super) context: PlanContext,
-    pub(super) spec: JobSpec,
     pub(super) budget: Arc<Budget>,
     pub(super) listener: Listener,
     pub(super) rollout: Arc<Mutex<Rollout>>,
@@ -107,7 +106,6 @@ impl Planned {
             return Err(problem);
         }
         Ok(RolloutRunner {
-            spec: rollout.header.job(),
             rollout: Arc::new(Mutex::new(rollout)),
             reports: Mutex::default(),
             unsaved: Mutex::default(),
@@ -158,6 +156,11 @@ impl RolloutRunner {
     /// Of the jobs that this driver has run.
     pub fn take_reports(&self) -> Vec<Report> {
         std::mem::take(&mut lock(&self.reports))
+    }
+
+    /// Not kept apart, since planning again may fix a patch's versions afresh.
+    pub(super) fn spec(&self) -> JobSpec {
+        lock(&self.rollout).header.job()
     }
 
     pub(super) fn header(&self) -> RolloutMeta {

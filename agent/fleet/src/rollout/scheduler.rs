@@ -74,7 +74,12 @@ impl<'a> Room<'a> {
 
     fn is_unavailable(&self, target: &Target) -> bool {
         let node = self.seen.get(&target.name);
-        let is_down = node.is_some_and(|node| !node.ready || node.is_out || (node.cordoned && !target.control_plane));
+        // An absence that someone has declared is planned for, until it is overdue. A quorum needs its member regardless.
+        let is_expected =
+            |node: &NodeState| !target.control_plane && node.absence.as_ref().is_some_and(|it| !it.is_overdue());
+        let is_down = node.is_some_and(|node| {
+            node.is_out || ((!node.ready || (node.cordoned && !target.control_plane)) && !is_expected(node))
+        });
         target.stage.is_busy() || (self.drains && (is_down || target.stage == NodePhase::Failed))
     }
 

@@ -1,11 +1,11 @@
 //! A rollout as it is stored and shown.
 
 use jiff::Timestamp;
-use nodeagent_proto::{Code, Problem, Result, VersionRequest};
+use nodeagent_proto::{Code, PatchSet, Problem, Result, VersionRequest};
 use serde::{Deserialize, Serialize};
 
 use super::pace::Pace;
-use crate::job::{JobKind, JobSpec, Outcome};
+use crate::job::{JobKind, JobSpec, Outcome, Spent};
 
 const STALE_HOURS: i64 = 12;
 const LISTED_NODES: usize = 50;
@@ -103,6 +103,9 @@ pub struct Target {
     pub started: Option<Timestamp>,
     pub ended: Option<Timestamp>,
     pub problem: Option<Problem>,
+    /// Where its time went, once its turn has ended.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub spent: Spent,
 }
 
 impl Target {
@@ -139,6 +142,9 @@ pub struct RolloutMeta {
     pub work: JobSpec,
     /// The patch that a version such as `1.33` stood for.
     pub exact: Option<VersionRequest>,
+    /// The versions that a patch gives every node.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub patches: Option<PatchSet>,
     pub pace: Pace,
     /// The kinds of check in its gate, which whoever resumes must give again.
     pub gate: Vec<String>,
@@ -167,7 +173,13 @@ impl RolloutMeta {
         if let (JobKind::Upgrade(upgrade), Some(exact)) = (&mut job.kind, &self.exact) {
             upgrade.goal.version = exact.clone();
         }
+        job.kind.patch_mut().into_iter().for_each(|patch| patch.fixed.clone_from(&self.patches));
         job
+    }
+
+    /// The settings from a file, which are stored once the nodes have them.
+    pub(super) fn pool(&self) -> Option<&crate::settings::Pool> {
+        self.work.kind.upkeep()?.configure.as_ref()?.pool.as_ref()
     }
 
     /// The name of the Lease that elects its driver.

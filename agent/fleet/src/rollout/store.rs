@@ -236,9 +236,10 @@ mod tests {
     fn a_shard_of_the_worst_failures_fits_an_object() {
         for text in ["\"", "\u{1b}", "𝄞"].map(|letter| letter.repeat(5000)) {
             let problem = Some(Problem::failed(&text).state(&text).remedy(&text));
-            let target = Target { name: "n".repeat(253), work: "w".repeat(300), problem, ..Target::default() };
+            let spent = vec![(crate::job::Activity::Restart, 86_400_000); 12];
+            let target = Target { name: "n".repeat(253), work: "w".repeat(300), problem, spent, ..Target::default() };
             let bytes = json!(Shard { epoch: 1, targets: vec![stored(&target); SHARD_SIZE] }).to_string().len();
-            assert!(bytes < 900 << 10, "{bytes}");
+            assert!(bytes < 1000 << 10, "{bytes}");
         }
     }
 }

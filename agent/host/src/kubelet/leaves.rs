@@ -100,6 +100,16 @@ pub fn show(key: &Key, value: Option<&Value>) -> String {
     }
 }
 
+/// Sets each of these, or unsets it for a null.
+pub fn lay_over(config: &mut Value, changes: &Leaves) {
+    json_patch::merge(config, &nest(changes));
+    // An empty map is not the same as none: it turns off the default evictions.
+    let is_emptied = |name: &String, value: &Value| {
+        *value == json!({}) && changes.keys().any(|key| key[0] == *name) && !changes.contains_key(&vec![name.clone()])
+    };
+    config.as_object_mut().into_iter().for_each(|all| all.retain(|name, value| !is_emptied(name, value)));
+}
+
 /// The file `now`, with each setting that changed from `before` to `after`, and not since, as it was before.
 pub fn revert_config(before: &str, after: &str, now: &str) -> String {
     let [Ok(before), Ok(after), Ok(mut config)] = [before, after, now].map(serde_saphyr::from_str::<Value>) else {
@@ -112,12 +122,7 @@ pub fn revert_config(before: &str, after: &str, now: &str) -> String {
     if patch.is_empty() {
         return now.to_owned();
     }
-    json_patch::merge(&mut config, &nest(&patch));
-    // An empty map is not the same as none: it turns off the default evictions.
-    let is_emptied = |name: &String, value: &Value| {
-        *value == json!({}) && patch.keys().any(|key| key[0] == *name) && !before.contains_key(&vec![name.clone()])
-    };
-    config.as_object_mut().into_iter().for_each(|all| all.retain(|name, value| !is_emptied(name, value)));
+    lay_over(&mut config, &patch);
     serde_saphyr::to_string(&config).unwrap_or_else(|_| config.to_string())
 }
 

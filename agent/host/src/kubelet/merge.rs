@@ -16,6 +16,19 @@ use crate::{Paths, files};
 const FORMAT_VERSION: u32 = 1;
 /// kubeadm sets these for each node, so a difference from the cluster is the node's own.
 const PER_NODE: [&str; 2] = ["resolvConf", "containerRuntimeEndpoint"];
+/// kubeadm writes these where the cluster's configuration has none.
+const DEFAULTED: [&str; 10] = [
+    "authentication",
+    "authorization",
+    "cgroupDriver",
+    "clusterDNS",
+    "clusterDomain",
+    "healthzBindAddress",
+    "healthzPort",
+    "logging",
+    "rotateCertificates",
+    "staticPodPath",
+];
 
 /// `kubelet-base.json`.
 #[derive(PartialEq, Serialize, Deserialize)]
@@ -49,6 +62,8 @@ pub struct Merge {
     base: Leaves,
     unknown: BTreeSet<Key>,
     verdict: Verdict,
+    /// A pool's, which stay whatever the cluster says.
+    pinned: BTreeSet<Key>,
 }
 
 impl Merge {
@@ -60,17 +75,34 @@ impl Merge {
         let local = file.as_ref().map_or(base.clone(), leaves::of);
         let verdict = stored.as_ref().map(|stored| stored.verdict.clone()).unwrap_or_default();
         let unknown = stored.map_or_else(|| local.keys().cloned().collect(), |stored| stored.unknown);
-        let mut merge =
-            Self { local, base, unknown, verdict, cluster: cluster.filter(|it| it.is_object()).map(leaves::of) };
+        let mut merge = Self {
+            local,
+            base,
+            unknown,
+            verdict,
+            pinned: BTreeSet::new(),
+            cluster: cluster.filter(|it| it.is_object()).map(leaves::of),
+        };
         merge.learn();
         Ok(merge)
+    }
+
+    pub(crate) fn pin(&mut self, keys: impl Iterator<Item = Key>) {
+        self.pinned.extend(keys);
+    }
+
+    /// Keeps the settings that `config apply` has made on the machine at `live`.
+    pub fn with_pool(mut self, live: &Paths) -> Result<Self> {
+        let applied = leaves::of(&crate::settings::Applied::read(live)?.kubelet).into_keys();
+        self.pinned.extend(applied.filter(|key| self.local.contains_key(key)));
+        Ok(self)
     }
 
     fn keys(&self) -> BTreeSet<Key> {
         self.local.keys().chain(self.base.keys()).chain(self.cluster.iter().flat_map(Leaves::keys)).cloned().collect()
     }
 
-    fn of_cluster(&self, key: &Key) -> Option<&Value> {
+    pub(crate) fn of_cluster(&self, key: &Key) -> Option<&Value> {
         self.cluster.as_ref()?.get(key)
     }
 
@@ -105,11 +137,12 @@ impl Merge {
 
     /// A setting that was removed here stays away only while the cluster's value is the one that was removed.
     fn is_local(&self, key: &Key) -> bool {
-        self.is_changed_here(key) && (self.local.contains_key(key) || !self.is_changed_there(key))
+        self.pinned.contains(key)
+            || (self.is_changed_here(key) && (self.local.contains_key(key) || !self.is_changed_there(key)))
     }
 
     fn is_contested(&self, key: &Key) -> bool {
-        self.is_local(key) && self.is_changed_there(key) && self.of_cluster(key).is_some()
+        !self.pinned.contains(key) && self.is_local(key) && self.is_changed_there(key) && self.of_cluster(key).is_some()
     }
 
     fn describe(&self, is_wanted: impl Fn(&Key) -> bool) -> Vec<String> {
@@ -123,6 +156,36 @@ impl Merge {
     /// The local settings, such as `maxPods=50 (cluster: 110)`.
     pub fn kept(&self) -> Vec<String> {
         self.describe(|key| self.is_local(key))
+    }
+
+    /// Of those, what a person has set on this node.
+    pub(crate) fn made_here(&self) -> Vec<String> {
+        self.describe(|key| self.is_local(key) && !self.pinned.contains(key) && !self.is_kubeadms(key))
+    }
+
+    /// Whether a difference from the cluster is kubeadm's doing.
+    fn is_kubeadms(&self, key: &Key) -> bool {
+        let is_placeholder = key[0] == "logging"
+            && self.of_cluster(key).is_some_and(|it| *it == 0 || *it == "0")
+            && !self.local.contains_key(key);
+        PER_NODE.contains(&&*key[0])
+            || is_placeholder
+            || (DEFAULTED.contains(&&*key[0]) && self.of_cluster(key).is_none())
+    }
+
+    /// The node's own value of a setting, if it has one.
+    pub(crate) fn own(&self, key: &Key) -> Option<Value> {
+        self.local.get(key).filter(|_| self.is_local(key) || self.is_kubeadms(key)).cloned()
+    }
+
+    /// The cluster's value of each setting that follows it, or null where it has none.
+    pub(crate) fn following(&self) -> Leaves {
+        let follows = |key: &Key| self.cluster.is_some() && !self.is_local(key) && !self.is_kubeadms(key);
+        self.keys()
+            .into_iter()
+            .filter(follows)
+            .map(|key| (key.clone(), self.of_cluster(&key).cloned().unwrap_or_default()))
+            .collect()
     }
 
     /// The settings that take the cluster's new value.
@@ -139,6 +202,16 @@ impl Merge {
     /// Settings that differ with no base, for which only the user can say which side wins.
     pub fn conflicts(&self) -> Vec<String> {
         self.describe(|key| self.is_contested(key) && self.unknown.contains(key))
+    }
+
+    pub fn refusal(&self) -> Problem {
+        Problem::blocked(
+            format!(
+                "nothing shows whether the node or the cluster changed these kubelet settings: {}",
+                self.conflicts().join(", ")
+            ),
+            "say which wins, with --kubelet-config-conflicts node or --kubelet-config-conflicts cluster",
+        )
     }
 
     /// Notes that the `winner` gets each setting that both sides claim, in place of any earlier verdict.
@@ -177,14 +250,22 @@ impl Merge {
         config
     }
 
-    /// Stores what is known of the base, if that is news.
-    pub fn record(&self, paths: &Paths) -> Result<()> {
-        let stored = Stored {
+    fn stored(&self) -> Stored {
+        Stored {
             version: FORMAT_VERSION,
             settings: leaves::nest(&self.base),
             unknown: self.unknown.clone(),
             verdict: self.verdict.clone(),
-        };
+        }
+    }
+
+    pub(crate) fn to_json(&self) -> String {
+        json!(self.stored()).to_string()
+    }
+
+    /// Stores what is known of the base, if that is news.
+    pub fn record(&self, paths: &Paths) -> Result<()> {
+        let stored = self.stored();
         if read_base(paths)?.is_some_and(|earlier| earlier == stored) {
             return Ok(());
         }

@@ -2,7 +2,7 @@
 
 pub mod checkpoints;
 mod credentials;
-mod leaves;
+pub(crate) mod leaves;
 mod merge;
 mod obstacles;
 mod settings;
@@ -38,6 +38,11 @@ pub trait Kubelet: Send + Sync {
     /// It is never started.
     async fn objection(&self, binary: &Path, arguments: &[String]) -> Result<Option<String>>;
 
+    /// The settings in that file which the kubelet at `binary` does not know, and would pass over.
+    async fn unknown_settings(&self, _binary: &Path, _config: &Path) -> Result<Vec<String>> {
+        Ok(Vec::new())
+    }
+
     /// The health endpoint answers before the checkpoints have been read, which may still end the kubelet.
     async fn has_read_checkpoints(&self) -> bool {
         true
@@ -47,6 +52,22 @@ pub trait Kubelet: Send + Sync {
     async fn other_program(&self, _pid: u32) -> Option<Program> {
         None
     }
+}
+
+/// A kubelet checks its flags, gates and configuration, and then sets up TLS, where this version ends it.
+const TRIAL: &str = "nodeagent-trial";
+
+/// What it says on its way there.
+async fn trial(binary: &Path, arguments: &[String]) -> Result<String> {
+    // Should a later kubelet get past that, it has no directory to work in and no cluster to call.
+    const NOWHERE: &str = if cfg!(windows) { r"C:\nodeagent<none>" } else { "/dev/null/none" };
+    let dead_ends = ["tls-cert-file", "tls-private-key-file", "root-dir", "cert-dir", "kubeconfig"];
+    // The version is given twice, in case the last of the node's flags takes it for a value.
+    let trial = Command::new(binary, arguments)
+        .args([0; 2].map(|_| format!("--tls-min-version={TRIAL}")))
+        .args(dead_ends.map(|flag| format!("--{flag}={NOWHERE}")))
+        .arg("--bootstrap-kubeconfig=");
+    Ok(trial.output().await?.stderr)
 }
 
 pub struct InstalledKubelet(pub Paths);
@@ -78,23 +99,23 @@ impl Kubelet for InstalledKubelet {
     }
 
     async fn objection(&self, binary: &Path, arguments: &[String]) -> Result<Option<String>> {
-        // A kubelet checks its flags, gates and configuration, and then sets up TLS, where this version ends it.
-        const TRIAL: &str = "nodeagent-trial";
-        // Should a later kubelet get past that, it has no directory to work in and no cluster to call.
-        const NOWHERE: &str = if cfg!(windows) { r"C:\nodeagent<none>" } else { "/dev/null/none" };
-        let dead_ends = ["tls-cert-file", "tls-private-key-file", "root-dir", "cert-dir", "kubeconfig"];
-        // The version is given twice, in case the last of the node's flags takes it for a value.
-        let trial = Command::new(binary, arguments)
-            .args([0; 2].map(|_| format!("--tls-min-version={TRIAL}")))
-            .args(dead_ends.map(|flag| format!("--{flag}={NOWHERE}")))
-            .arg("--bootstrap-kubeconfig=");
-        let said = trial.output().await?.stderr;
+        let said = trial(binary, arguments).await?;
         let complaint = said.split_once(r#""command failed" err="#).map_or(last_words(&said), |(_, why)| {
             let why = why.lines().take(2).collect::<String>();
             why.split(", path: &").next().unwrap_or_default().trim_matches(['"', '<', ' ', '\t']).to_owned()
         });
         Ok(Some(complaint)
             .filter(|complaint| !(complaint.contains("unknown tls version") && complaint.contains(TRIAL))))
+    }
+
+    async fn unknown_settings(&self, binary: &Path, config: &Path) -> Result<Vec<String>> {
+        let (said, unknown) = (
+            trial(binary, &[format!("--config={}", config.display())]).await?,
+            crate::pattern(r#"unknown field \\?"([^"\\]+)"#),
+        );
+        let names: std::collections::BTreeSet<_> =
+            unknown.captures_iter(&said).map(|found| found[1].to_owned()).collect();
+        Ok(names.into_iter().collect())
     }
 
     #[cfg(unix)]

@@ -14,7 +14,7 @@ use super::{
     plain::{self, Programs},
     undo::{Incoming, Undo},
 };
-use crate::{Paths, Say};
+use crate::{Paths, Say, patches::Patcher};
 
 pub struct Either {
     manager: Arc<dyn Packages>,
@@ -160,6 +160,10 @@ impl Packages for Either {
 
     async fn add_repository(&self, repository: &Repository) -> Result<()> {
         self.manager.add_repository(repository).await
+    }
+
+    fn patcher(&self) -> Result<&dyn Patcher> {
+        self.manager.patcher()
     }
 
     fn runtime(&self) -> Result<&dyn RuntimePackage> {

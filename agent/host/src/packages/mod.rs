@@ -1,4 +1,4 @@
-//! The package manager. Only the Kubernetes packages, containerd and what they depend on are ever touched.
+//! The package manager, for Kubernetes' packages and containerd. The rest of the system is in [`crate::patches`].
 
 #[cfg(unix)]
 mod apt;
@@ -27,7 +27,7 @@ pub use rpm::Rpm;
 use serde::de::DeserializeOwned;
 
 use self::undo::{Incoming, Undo};
-use crate::{Say, files, unsupported};
+use crate::{Say, files, patches::Patcher, unsupported};
 
 /// By the distribution's own word: Debian can have rpm installed, and Fedora dpkg.
 #[cfg(unix)]
@@ -45,15 +45,20 @@ fn of_distribution(paths: &crate::Paths) -> std::sync::Arc<dyn Packages> {
     }
 }
 
-/// The list that [`Packages::save`] left in `dir`, unless its format is newer than `known`.
+/// A JSON file of ours in `dir`, unless its format is newer than `known`.
 pub(crate) fn read_saved<T: DeserializeOwned>(dir: &Path, name: &str, known: u32) -> Result<T> {
-    let missing = || Problem::failed(format!("the saved packages in {} are missing", dir.display()));
+    let missing = || Problem::failed(format!("{} is missing", dir.join(name).display()));
     let saved: serde_json::Value = files::read_json(&dir.join(name))?.ok_or_else(missing)?;
     if saved["version"].as_u64().is_some_and(|version| version > known.into()) {
-        let detail = format!("the packages in {} were saved by a newer nodeagent", dir.display());
+        let detail = format!("{} was saved by a newer nodeagent", dir.join(name).display());
         return Err(Problem::blocked(detail, "install that version again"));
     }
     serde_json::from_value(saved).map_err(|error| Problem::failed(format!("reading {}: {error}", dir.display())))
+}
+
+fn cannot_be_patched() -> Problem {
+    let what = if cfg!(windows) { "Windows" } else { "a system without apt or dnf" };
+    Problem::blocked(format!("patching {what} is not supported"), "leave this node out, and use its own updater")
 }
 
 pub const KUBERNETES: [&str; 3] = ["kubeadm", "kubelet", "kubectl"];
@@ -148,6 +153,10 @@ pub trait Packages: Send + Sync {
 
     async fn add_repository(&self, _repository: &Repository) -> Result<()> {
         unsupported("add a repository")
+    }
+
+    fn patcher(&self) -> Result<&dyn Patcher> {
+        Err(cannot_be_patched())
     }
 
     fn runtime(&self) -> Result<&dyn RuntimePackage> {

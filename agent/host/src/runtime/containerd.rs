@@ -100,7 +100,7 @@ pub(super) fn get<'a>(config: &'a DocumentMut, keys: &[&str]) -> Option<&'a Item
 }
 
 /// Tables that are missing are made.
-pub(super) fn set(config: &mut DocumentMut, tables: &[&str], key: &str, value: impl Into<Value>) -> Result<()> {
+pub(crate) fn set(config: &mut DocumentMut, tables: &[&str], key: &str, value: impl Into<Value>) -> Result<()> {
     let (mut table, value): (&mut dyn toml_edit::TableLike, Value) = (config.as_table_mut(), value.into());
     for name in tables {
         let mut fresh = Table::new();

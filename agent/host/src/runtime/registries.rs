@@ -95,6 +95,46 @@ pub fn dir(paths: &Paths) -> Result<PathBuf> {
     Ok(paths.join(dir_in(Some(&table_in_force(paths)?)).unwrap_or(USUAL_DIR)))
 }
 
+/// containerd's configuration with a `config_path`, and whether it had an empty one. `None` if it reads the files as it is.
+pub(crate) fn reading_files(paths: &Paths, is_first_major: bool) -> Result<Option<(String, bool)>> {
+    let (mut config, in_force) = (read(paths)?, table_in_force(paths)?);
+    if dir_in(Some(&in_force)).is_some() {
+        return Ok(None);
+    }
+    if !as_hosts_files(&in_force)?.is_empty() {
+        return Err(Problem::blocked(
+            "containerd's configuration has the old `mirrors` or `tls` tables, beside which it reads no hosts.toml",
+            "`nodeagent packages pin --containerd 2` migrates them",
+        ));
+    }
+    if !is_first_major {
+        return Ok(None);
+    }
+    if config.is_empty() {
+        set(&mut config, &[], "version", 2)?;
+    }
+    let (was_empty, plugin) =
+        (table(&config).is_some_and(|own| own.get("config_path").is_some()), cri_plugins(&config).1);
+    set(&mut config, &["plugins", plugin, "registry"], "config_path", USUAL_DIR)?;
+    Ok(Some((config.to_string(), was_empty)))
+}
+
+/// The reverse. `None` if that setting has been changed since.
+pub(crate) fn not_reading_files(paths: &Paths, was_empty: bool) -> Result<Option<String>> {
+    let mut config = read(paths)?;
+    let plugin = cri_plugins(&config).1;
+    if dir_in(table(&config)) != Some(USUAL_DIR) {
+        return Ok(None);
+    }
+    if was_empty {
+        set(&mut config, &["plugins", plugin, "registry"], "config_path", "")?;
+    } else if let Some(own) = config["plugins"][plugin]["registry"].as_table_mut() {
+        own.remove("config_path");
+        own.set_implicit(true);
+    }
+    Ok(Some(config.to_string()))
+}
+
 /// The `registry` table as TOML, if it says anything, and the files by `REGISTRY/FILE`. The old tables become files,
 /// which every containerd reads, but for Windows, where a directory cannot be named after a port.
 pub fn describe(paths: &Paths) -> Result<(Option<String>, BTreeMap<String, String>)> {
@@ -162,7 +202,10 @@ fn put_with_keys(paths: &Paths, all: &mut BTreeMap<String, String>, registry: &s
 
 fn describe_files(paths: &Paths) -> Result<BTreeMap<String, String>> {
     let mut found = BTreeMap::new();
-    for registry in files::list(&dir(paths)?)?.into_iter().filter(|registry| registry.is_dir()) {
+    // A new node gets the settings of its own pool, and not those of the model's.
+    for registry in
+        files::list(&dir(paths)?)?.into_iter().filter(|it| it.is_dir() && !crate::settings::is_our_registry(it))
+    {
         let is_read = |file: &PathBuf| pattern(r"^hosts\.toml$|\.(crt|cert|key|pem)$").is_match(&files::name_of(file));
         for file in files::list(&registry)?.into_iter().filter(is_read) {
             let Some(text) = files::read_text(&file)? else { continue };

@@ -1,6 +1,8 @@
 //! The service manager.
 
 #[cfg(unix)]
+mod daemons;
+#[cfg(unix)]
 mod jobs;
 #[cfg(unix)]
 mod logind;
@@ -90,6 +92,24 @@ pub trait Services: Send + Sync {
         unsupported("load kernel modules")
     }
 
+    /// Fails unless the running kernel has that module.
+    async fn check_module(&self, _name: &str) -> Result<()> {
+        unsupported("load kernel modules")
+    }
+
+    async fn unload_module(&self, _name: &str) -> Result<()> {
+        unsupported("unload kernel modules")
+    }
+
+    /// Every service that runs or has failed, but for the agent's own.
+    async fn daemons(&self) -> Result<Vec<Daemon>> {
+        Ok(Vec::new())
+    }
+
+    async fn restart_by_name(&self, _unit: &str) -> Result<()> {
+        unsupported("restart other units")
+    }
+
     /// What only a Windows machine has.
     fn windows(&self) -> Option<&dyn Windows> {
         None
@@ -117,6 +137,22 @@ pub trait OwnService: Send + Sync {
         let said = Command::new(program, ["--version"]).run().await?;
         let version = said.strip_prefix("nodeagent ").and_then(Version::within);
         version.ok_or_else(|| Problem::failed("it does not say that it is nodeagent"))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Daemon {
+    pub unit: String,
+    pub has_failed: bool,
+    /// It runs a program or library that has since been replaced.
+    pub is_stale: bool,
+}
+
+impl Daemon {
+    /// Restarting these would cut off the network, storage, logins or systemd's own bus, so only a reboot renews them.
+    pub fn needs_reboot(&self) -> bool {
+        let units = r"^(dbus(-broker)?|systemd-(logind|networkd)|NetworkManager|network(ing)?|ifup@.*|openvswitch.*|ovs.*|iscsid|multipathd|auditd|docker|firewalld|user@.*)\.service$";
+        self.is_stale && crate::pattern(units).is_match(&self.unit)
     }
 }
 

@@ -12,7 +12,10 @@ use jiff::Timestamp;
 use nodeagent_proto::{Context, Problem, Result, Service, ServiceAction, Unit};
 use zbus::{Connection, OwnedObjectPath, OwnedVariant, Variant, proxy};
 
-use super::{Argument, OwnService, Services, jobs, logind, own_unit::AGENT, parse_environment, unit_files::Definition};
+use super::{
+    Argument, Daemon, OwnService, Services, daemons, jobs, logind, own_unit::AGENT, parse_environment,
+    unit_files::Definition,
+};
 use crate::{Paths, Say, command::Command, distribution, logs::lines_of};
 
 type UnitFileChanges = Vec<(String, String, String)>;
@@ -310,6 +313,22 @@ impl Services for Systemd {
 
     async fn load_module(&self, name: &str) -> Result<()> {
         jobs::run_job(&Command::new("modprobe", [name]), None).await
+    }
+
+    async fn check_module(&self, name: &str) -> Result<()> {
+        Command::new("modprobe", ["--dry-run", name]).run().await.map(drop)
+    }
+
+    async fn unload_module(&self, name: &str) -> Result<()> {
+        jobs::run_job(&Command::new("modprobe", ["--remove", name]), None).await
+    }
+
+    async fn daemons(&self) -> Result<Vec<Daemon>> {
+        Bus::with(daemons::list).await
+    }
+
+    async fn restart_by_name(&self, unit: &str) -> Result<()> {
+        Bus::with(|bus| async move { bus.act(unit, ServiceAction::Restart).await }).await
     }
 
     fn own(&self) -> Result<&dyn OwnService> {

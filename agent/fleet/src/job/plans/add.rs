@@ -4,13 +4,17 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::{Node, NodeSpec, Taint};
-use kube::api::PostParams;
+use kube::{ResourceExt, api::PostParams};
 use nodeagent_proto::{
-    Blueprint, Effect, Intent, NodeRole, OperationRequest, Plan, Problem, Result, Severity, Status, System, Version,
+    Blueprint, Code, Disruption, Effect, Intent, NodeRole, OperationRequest, Plan, Problem, Rebooting, Result,
+    Severity, Status, System, Version, Wanted,
 };
 use serde::{Deserialize, Serialize};
 
-use super::another_control_plane;
+use super::{
+    another_control_plane,
+    upkeep::{self, Upkeep},
+};
 use crate::{
     Agents, Cluster,
     cluster::{
@@ -28,8 +32,10 @@ use crate::{
         steps::{
             create_node::CreateNode,
             operate::{Model, Operate},
+            read_back::ReadBack,
         },
     },
+    settings::Pools,
     windows,
 };
 
@@ -215,6 +221,36 @@ impl Add {
         Ok(())
     }
 
+    /// Those of the pools that its labels put it in. They can be checked only once it has a kubelet, and it is cordoned then.
+    async fn plan_settings(&self, draft: &mut Draft, steps: &mut Steps, system: &System) -> Result<()> {
+        let mut node = draft.record.node.clone();
+        let architecture = system.architecture.replace("x86_64", "amd64").replace("aarch64", "arm64");
+        let own = [("hostname", draft.name.clone()), ("os", "linux".into()), ("arch", architecture)];
+        node.labels_mut().extend(own.map(|(key, value)| (format!("kubernetes.io/{key}"), value)));
+        node.labels_mut().extend(self.control_plane.then(|| (CONTROL_PLANE.into(), String::new())));
+        let settings = match Pools::load(&draft.cluster).await {
+            Err(problem) if problem.code == Code::Forbidden => {
+                draft.plan().warnings.push(format!("It gets no pool's settings: {problem}"));
+                return Ok(());
+            }
+            pools => pools?.settings_of(&node)?,
+        };
+        if !settings.is_empty() && !system.is_windows() {
+            let reboots =
+                settings.kubelet.keys().any(|key| nodeagent_proto::REBOOTING_KUBELET_SETTINGS.contains(&&**key));
+            let (wanted, point) = (Wanted { settings, ..Wanted::default() }, draft.record.id.clone());
+            let apply = upkeep::configure(wanted, &point, Disruption::Reboot, &self.ignore_findings);
+            steps.operate(Operate { summary: "Apply its pool's settings".into(), ..apply });
+            if reboots {
+                let upkeep =
+                    Upkeep { reboot_seconds: 1200, ignore_findings: self.ignore_findings.clone(), ..Upkeep::default() };
+                steps.operate(upkeep.activate(upkeep::ACTIVATE, Rebooting::Always, None));
+            }
+            steps.then(ReadBack { restore_point: point, asks_kubelet: false });
+        }
+        Ok(())
+    }
+
     async fn check_fit_for_windows(&self, draft: &mut Draft) -> Result<()> {
         for finding in windows::findings(&draft.cluster, &draft.agents, &self.node(&draft.name)).await? {
             match finding.severity == Severity::Error && !self.ignore_findings.contains(&finding.id) {
@@ -307,6 +343,7 @@ impl Kind for Add {
                 join,
             ));
         }
+        self.plan_settings(draft, &mut steps, &host.system).await?;
         let version = draft.record.before.kubelet_version.unwrap_or(version);
         steps.ending =
             Ending::Joined { version, model: Some(model.node).filter(|node| !node.is_empty()), sandbox_image };

@@ -3,15 +3,18 @@
 mod add;
 mod another_control_plane;
 mod control_plane;
+mod maintain;
 mod pin;
 mod pin_runtime;
 mod reboot;
 mod remove;
 mod restart;
+mod revert;
 mod roll;
 mod rollback;
 pub(crate) mod snapshot;
 mod upgrade;
+pub(super) mod upkeep;
 
 pub use add::{Add, parse_label};
 use nodeagent_engine::on_heap;
@@ -20,14 +23,17 @@ use serde::{Deserialize, Serialize};
 
 use super::{draft::Draft, envelope::Steps, family::Family, kind::Kind, record::Record};
 
+pub use maintain::Maintain;
 pub use pin::Pin;
 pub use pin_runtime::PinRuntime;
 pub use reboot::Reboot;
 pub use remove::Remove;
 pub use restart::Restart;
+pub use revert::Revert;
 pub use roll::Roll;
 pub use rollback::Rollback;
 pub use upgrade::{Goal, Upgrade};
+pub use upkeep::{Patch, Upkeep};
 
 macro_rules! job_kinds {
     ($($kind:ident),+) => {
@@ -103,12 +109,29 @@ macro_rules! job_kinds {
     };
 }
 
-job_kinds!(Add, Pin, PinRuntime, Reboot, Remove, Restart, Roll, Rollback, Upgrade);
+job_kinds!(Add, Maintain, Pin, PinRuntime, Reboot, Remove, Restart, Revert, Roll, Rollback, Upgrade);
 
 impl JobKind {
     /// `None` for a kind that this version does not know.
     pub fn of(record: &Record) -> Option<Self> {
         serde_json::from_value(record.kind.clone()).ok()
+    }
+
+    /// The patches and settings that it asks for, if any.
+    pub(crate) fn upkeep(&self) -> Option<&Upkeep> {
+        match self {
+            Self::Maintain(Maintain { upkeep }) | Self::Upgrade(Upgrade { upkeep, .. }) => {
+                Some(upkeep).filter(|it| !it.is_empty())
+            }
+            _ => None,
+        }
+    }
+
+    pub(crate) fn patch_mut(&mut self) -> Option<&mut Patch> {
+        match self {
+            Self::Maintain(Maintain { upkeep }) | Self::Upgrade(Upgrade { upkeep, .. }) => upkeep.patch.as_mut(),
+            _ => None,
+        }
     }
 
     /// The first word of its name, with which the reasons of its Events begin: `Pin` for `pin-runtime`.

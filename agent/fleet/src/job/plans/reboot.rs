@@ -55,25 +55,20 @@ fn has_rebooted(earlier: &Record, host: &Status) -> bool {
     Reboot::of(earlier).is_some() && (earlier.facts.has_rebooted || (may_have_begun && is_new_boot))
 }
 
-impl Reboot {
-    async fn plan_shield(&self, draft: &mut Draft) -> Result<()> {
-        match shield::plan(&draft.cluster, &draft.node).await {
-            Ok(None) => {}
-            Ok(Some(machine)) => {
-                draft
-                    .plan()
-                    .notes
-                    .push(format!("Health checks skip its Machine {machine} for as long as it is cordoned"));
-                draft.record.facts.shielded_machine = Some(machine);
-            }
-            Err(problem) if problem.code == Code::Unreachable => return Err(problem),
-            Err(problem) if self.ignore_findings.iter().any(|ignored| ignored == id::MACHINE_UNSHIELDED) => {
-                draft.plan().warnings.push(problem.detail)
-            }
-            Err(problem) => draft.plan().blockers.push(problem.finding(id::MACHINE_UNSHIELDED)),
+pub(super) async fn plan_shield(draft: &mut Draft, ignored: &[String]) -> Result<()> {
+    match shield::plan(&draft.cluster, &draft.node).await {
+        Ok(None) => {}
+        Ok(Some(machine)) => {
+            draft.plan().notes.push(format!("Health checks skip its Machine {machine} for as long as it is cordoned"));
+            draft.record.facts.shielded_machine = Some(machine);
         }
-        Ok(())
+        Err(problem) if problem.code == Code::Unreachable => return Err(problem),
+        Err(problem) if ignored.iter().any(|it| it == id::MACHINE_UNSHIELDED) => {
+            draft.plan().warnings.push(problem.detail)
+        }
+        Err(problem) => draft.plan().blockers.push(problem.finding(id::MACHINE_UNSHIELDED)),
     }
+    Ok(())
 }
 
 impl Kind for Reboot {
@@ -102,12 +97,12 @@ impl Kind for Reboot {
         {
             draft.record.facts.has_rebooted = is_back;
             if is_back {
-                self.plan_shield(draft).await?;
+                plan_shield(draft, &self.ignore_findings).await?;
             }
             draft.plan().notes.push("It needs no reboot".into());
             return Ok(steps);
         }
-        self.plan_shield(draft).await?;
+        plan_shield(draft, &self.ignore_findings).await?;
         let ignore_findings = self.ignore_findings.clone();
         let on_host = agent
             .plan(&OperationRequest { ignore_findings: ignore_findings.clone(), ..Intent::Reboot {}.into() })

@@ -4,14 +4,14 @@ use std::fmt;
 
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
-use nodeagent_engine::Action;
+use nodeagent_engine::{Action, on_heap};
 use nodeagent_proto as proto;
 use nodeagent_proto::{
     Intent, OperationRequest, Overrides, Problem, Result, Side, State, Strategy, Version, VersionRequest,
 };
 use serde::{Deserialize, Serialize};
 
-use super::snapshot::plan_snapshot;
+use super::{snapshot::plan_snapshot, upkeep::Upkeep};
 use crate::{
     cluster::{nodes, token},
     job::{
@@ -72,6 +72,9 @@ pub struct Upgrade {
     pub ignore_findings: Vec<String>,
     #[serde(default)]
     pub overrides: Overrides,
+    /// What shares its drain.
+    #[serde(default, skip_serializing_if = "Upkeep::is_empty")]
+    pub upkeep: Upkeep,
 }
 
 fn check_can_be_recreated(node: &Node) -> Result<()> {
@@ -96,6 +99,7 @@ impl Upgrade {
             again: false,
             ignore_findings: Vec::new(),
             overrides: Overrides::default(),
+            upkeep: Upkeep::default(),
         }
     }
 
@@ -214,11 +218,11 @@ impl Kind for Upgrade {
     const FAMILY: Family = Family::Upgrade;
 
     fn title(&self) -> String {
-        format!("upgrade to {}", self.goal.version)
+        [vec![format!("upgrade to {}", self.goal.version)], self.upkeep.titles()].concat().join(", ")
     }
 
     fn command(&self, node: &str) -> String {
-        format!("upgrade {node} {}", self.goal)
+        format!("upgrade {node} {}{}", self.goal, self.upkeep.flags(true))
     }
 
     async fn plan(&self, draft: &mut Draft) -> Result<Steps> {
@@ -251,10 +255,17 @@ impl Kind for Upgrade {
             draft.record.before.kubelet_version = failed.before.kubelet_version;
         }
         let from = draft.running_version()?;
-        match draft.record.before.is_control_plane() {
-            true => self.plan_control_plane(draft, from).await,
-            false => self.plan_worker(draft, from).await,
+        let mut steps = match draft.record.before.is_control_plane() {
+            true => self.plan_control_plane(draft, from).await?,
+            false => self.plan_worker(draft, from).await?,
+        };
+        let is_upgraded = steps.impact > Impact::None;
+        let more = on_heap(|| self.upkeep.plan(draft, &mut steps)).await?.join(", ");
+        if !more.is_empty() {
+            let own = if is_upgraded { format!("{};", draft.record.plan.title) } else { format!("{}:", draft.name) };
+            draft.record.plan.title = format!("{own} {more}");
         }
+        Ok(steps)
     }
 
     fn examples() -> Vec<Self> {
@@ -266,14 +277,17 @@ impl Kind for Upgrade {
                 clean_network: false,
             }))
         };
+        let with_upkeep =
+            example((Strategy::InPlace, false)).map(|it| Self { upkeep: super::maintain::example(true), ..it });
         [(Strategy::InPlace, false), (Strategy::Rejoin, false), (Strategy::Rejoin, true)]
             .into_iter()
             .filter_map(example)
+            .chain(with_upkeep)
             .collect()
     }
 
     fn is_same(&self, other: &Self) -> bool {
-        self.goal == other.goal
+        self.goal == other.goal && self.upkeep.is_same(&other.upkeep)
     }
 
     fn repeats(&self) -> bool {

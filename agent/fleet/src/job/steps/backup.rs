@@ -85,7 +85,11 @@ impl Action for CopyBackup {
 
     async fn run(&self, context: &JobContext, notes: &Notes) -> StepResult {
         match self.copy(context, notes).await {
-            Ok(file) => Ok(serde_json::json!(Copied { backup: file.display().to_string() })),
+            Ok(file) => {
+                let backup = file.display().to_string();
+                crate::deeds::tell(&context.agent, nodeagent_proto::DeedKind::Backup, &context.node, &backup).await;
+                Ok(serde_json::json!(Copied { backup }))
+            }
             Err(problem) if problem.code == Code::Unreachable => Err(Stop::Interrupted(problem)),
             Err(problem) => {
                 let remedy = problem.remedy.clone().unwrap_or("fix that, or name another --backup-dir".into());

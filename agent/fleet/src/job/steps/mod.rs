@@ -10,6 +10,7 @@ pub mod node;
 pub mod on_host;
 pub mod operate;
 pub mod probe;
+pub mod read_back;
 pub mod recreate_node;
 pub mod refresh;
 pub mod runs;
@@ -36,6 +37,7 @@ actions!(JobContext:
     node::Drain,
     node::Uncordon,
     operate::Operate,
+    read_back::ReadBack,
     recreate_node::RecreateNode,
     refresh::Refresh,
     token::DeleteToken,

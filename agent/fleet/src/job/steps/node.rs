@@ -5,13 +5,14 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
 use nodeagent_engine::{Action, Notes, StepResult, Stop, on_heap};
-use nodeagent_proto::{Code, Effect, Problem, Result};
+use nodeagent_proto::{Code, DeedKind, Effect, Problem, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::{CALLS, DONE};
 use crate::{
     cluster::{cordon, marks, nodes, pods::full_name},
+    deeds,
     drain::{self, stranded},
     job::{
         context::JobContext,
@@ -186,10 +187,14 @@ impl Action for Drain {
 
     async fn run(&self, context: &JobContext, notes: &Notes) -> StepResult {
         match context.drain(notes).await {
-            Ok(removed) => Ok(json!(Drained {
-                pods: removed.iter().map(full_name).collect(),
-                controllers: stranded::controllers(&removed)
-            })),
+            Ok(removed) => {
+                let detail = format!("{} pods, for: {}", removed.len(), context.record.get().await.plan.title);
+                deeds::tell(&context.agent, DeedKind::Drain, &context.node, &detail).await;
+                Ok(json!(Drained {
+                    pods: removed.iter().map(full_name).collect(),
+                    controllers: stranded::controllers(&removed)
+                }))
+            }
             Err(problem) => {
                 if !matches!(problem.code, Code::Unreachable | Code::Superseded) {
                     context.put_back_untouched().await?;
@@ -230,6 +235,7 @@ impl Action for Uncordon {
         if !is_verified || !context.put_back().await.map_err(unshielded)? {
             return DONE;
         }
+        deeds::tell(&context.agent, DeedKind::Uncordon, &context.node, &format!("after: {}", record.plan.title)).await;
         let moved = Drain::output(&record.progress()).map(|drained| drained.controllers).unwrap_or_default();
         // It only saves seconds, and must not undo an upgrade.
         if let Err(problem) = stranded::renew(&context.cluster, &context.node, &moved, notes).await {

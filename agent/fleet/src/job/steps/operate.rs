@@ -5,6 +5,7 @@ use std::time::Duration;
 use nodeagent_engine::{Action, Notes, StepResult, Stop};
 use nodeagent_proto::{
     Blueprint, Code, Effect, Intent, Operation, OperationRequest, Plan, Problem, Route, SecretFiles, Side, State,
+    Undone,
 };
 use serde::{Deserialize, Serialize};
 
@@ -67,11 +68,24 @@ impl Action for Operate {
     async fn run(&self, context: &JobContext, notes: &Notes) -> StepResult {
         let record = context.record.get().await;
         let is_drained = record.progress().is_finished(Drain::NAME);
+        if record.facts.stayed_away && context.agent.status().await.is_err() {
+            return Err(Problem::failed("nothing was put back, since the node does not answer")
+                .remedy("look at its console")
+                .into());
+        }
         let attempt = async {
             if self.effect >= Effect::Disrupts {
                 context.drain_unless_begun(&self.name, notes).await?;
             }
             let ended = self.submit(context, notes).await?;
+            let outputs =
+                ended.progress.steps.iter().filter_map(|it| {
+                    Some((it.id.replace("undo:", ""), serde_json::from_value(it.output.clone()).ok()?))
+                });
+            let undone: Vec<(String, Undone)> = outputs.filter(|(id, _)| id.starts_with("restore-")).collect();
+            if !undone.is_empty() {
+                context.record.amend(|record| record.facts.undone.extend(undone)).await;
+            }
             match verdict(&ended, &context.node) {
                 // The node served throughout, and has undone its part itself.
                 Err(Stop::Failed(problem)) if ended.progress.state == State::RolledBack && !is_drained => {
@@ -151,9 +165,11 @@ impl Operate {
                 }
             }
         };
-        tokio::time::timeout(Duration::from_secs(seconds), through_absence).await.unwrap_or_else(|_| {
-            let late = Problem::new(Code::Timeout, format!("the node is not back after {seconds} s: {}", notes.last()));
-            Err(late.remedy("look at its console, or allow longer with --reboot-timeout").into())
-        })
+        if let Ok(outcome) = tokio::time::timeout(Duration::from_secs(seconds), through_absence).await {
+            return outcome;
+        }
+        context.record.amend(|record| record.facts.stayed_away = true).await;
+        let late = Problem::new(Code::Timeout, format!("the node is not back after {seconds} s: {}", notes.last()));
+        Err(late.remedy("look at its console, or allow longer with --reboot-timeout").into())
     }
 }

@@ -20,6 +20,18 @@ pub async fn query(names: &[impl AsRef<str>]) -> Result<Vec<Package>> {
     Ok(found.stdout.lines().filter_map(parse_row).collect())
 }
 
+pub async fn architecture() -> Result<String> {
+    Ok(Command::new("dpkg", ["--print-architecture"]).run().await?.trim().into())
+}
+
+/// Named as apt names them: with their architecture, where that is not the machine's own.
+pub async fn query_all() -> Result<Vec<Package>> {
+    let format = "--showformat=${Package}:${Architecture}\t${Version}\t${db:Status-Abbrev}\n";
+    let listing = Command::new("dpkg-query", ["--show", format]);
+    let (rows, own) = tokio::try_join!(listing.run(), architecture())?;
+    Ok(rows.replace(&format!(":{own}\t"), "\t").replace(":all\t", "\t").lines().filter_map(parse_row).collect())
+}
+
 fn parse_row(row: &str) -> Option<Package> {
     let [name, version, status] = row.split('\t').collect::<Vec<_>>()[..] else { return None };
     let [want, state, flag] = *status.as_bytes() else { return None };

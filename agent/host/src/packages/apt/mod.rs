@@ -3,9 +3,11 @@
 mod containerd;
 mod dpkg;
 mod openpgp;
+mod policy;
 mod repack;
 mod repository;
 mod scratch;
+mod updates;
 
 use std::path::{Path, PathBuf};
 
@@ -27,6 +29,7 @@ use crate::{
     archive::copy_entry,
     command::{self, Command},
     files,
+    patches::Patcher,
 };
 
 const HOLDS: &str = "holds.json";
@@ -44,6 +47,7 @@ struct Saved {
 pub struct Apt {
     paths: Paths,
     scratch_in_use: Mutex<()>,
+    lists_in_use: Mutex<()>,
 }
 
 /// Leaves in `dir` exactly what installing these takes. A file that an earlier call fetched is not fetched again.
@@ -79,10 +83,12 @@ async fn save_into(dir: &Path, staged: &Path, also: &[&str], repositories: Vec<(
     packages.dedup();
     let intact = packages.iter().filter(|package| package.intact);
     // All end before an error is returned, so that none still writes while a retry clears the directory.
-    futures::future::join_all(intact.map(|package| repack(&package.name, dir)))
-        .await
-        .into_iter()
-        .collect::<Result<()>>()?;
+    futures::future::join_all(
+        intact.map(|package| async { repack(&package.name, &dir.join(format!("{}.deb", package.name))).await }),
+    )
+    .await
+    .into_iter()
+    .collect::<Result<()>>()?;
     files::write(
         &dir.join("packages.json"),
         json!({"version": SAVED_VERSION, "packages": packages, "repositories": repositories}).to_string(),
@@ -92,7 +98,7 @@ async fn save_into(dir: &Path, staged: &Path, also: &[&str], repositories: Vec<(
 
 impl Apt {
     pub fn new(paths: Paths) -> Self {
-        Self { paths, scratch_in_use: Mutex::default() }
+        Self { paths, scratch_in_use: Mutex::default(), lists_in_use: Mutex::default() }
     }
 
     fn read_saved(dir: &Path) -> Result<Saved> {
@@ -274,6 +280,10 @@ impl Packages for Apt {
 
     async fn add_repository(&self, repository: &Repository) -> Result<()> {
         repository::add(&self.paths, repository).await
+    }
+
+    fn patcher(&self) -> Result<&dyn Patcher> {
+        command::find("apt-get").map(|_| self as &dyn Patcher).ok_or_else(super::cannot_be_patched)
     }
 
     fn runtime(&self) -> Result<&dyn RuntimePackage> {

@@ -6,13 +6,16 @@ use std::path::{Path, PathBuf};
 use nodeagent_proto::{Code, Context, Problem, Result};
 use regex::bytes::Regex;
 
-use super::{openpgp, repository};
+use super::{openpgp, policy, repository};
 use crate::{
     Paths,
     command::{Command, last_words},
     files,
     packages::sources::{self, Source},
 };
+
+pub const NO_HOOKS: &str =
+    "#clear APT::Update::Pre-Invoke;\n#clear APT::Update::Post-Invoke;\n#clear APT::Update::Post-Invoke-Success;\n";
 
 pub struct Scratch {
     dir: PathBuf,
@@ -44,7 +47,7 @@ async fn sources_of(package: &str, all: &[Source]) -> Result<Vec<Source>> {
 }
 
 /// `subject` is what was looked for.
-fn explain_update(output: &str, subject: &str) -> Problem {
+pub fn explain_update(output: &str, subject: &str) -> Problem {
     let complaints: Vec<_> = output.lines().filter(|line| line.starts_with("W:") || line.starts_with("E:")).collect();
     let said = last_words(&complaints.join("\n"));
     let lower = output.to_lowercase();
@@ -132,8 +135,7 @@ impl Scratch {
         files::make_dir(&scratch.dir.join("lists/partial"), 0o755)?;
         scratch.write_sources("fresh.d", fresh)?;
         scratch.write_sources("all.d", all)?;
-        let no_hooks = "#clear APT::Update::Pre-Invoke;\n#clear APT::Update::Post-Invoke;\n#clear APT::Update::Post-Invoke-Success;\n";
-        std::fs::write(scratch.dir.join("apt.conf"), no_hooks).context("writing apt's scratch settings")?;
+        std::fs::write(scratch.dir.join("apt.conf"), NO_HOOKS).context("writing apt's scratch settings")?;
 
         let update =
             scratch.apt("apt-get").args(["update", "-o", "APT::Update::Error-Mode=any"]).limit(120).output().await?;
@@ -205,10 +207,7 @@ impl Scratch {
         let plan = self.install(names, version).arg("--simulate").run().await;
         let plan =
             plan.map_err(|problem| problem.during(format!("{version} cannot be installed")).code(Code::Blocked))?;
-        // Inst NAME [OLD] (NEW ORIGIN [ARCHITECTURE])
-        let first_word = |text: &str| text.split(' ').next().map(str::to_owned);
-        let change = |line: &str| first_word(line.strip_prefix("Inst ")?).zip(first_word(line.split_once('(')?.1));
-        Ok(plan.lines().filter_map(change).collect())
+        Ok(policy::changes(&plan).into_iter().filter_map(|change| Some((change.name, change.to?))).collect())
     }
 
     pub async fn installed_bytes(&self, names: &[&str], version: &str) -> Result<u64> {

@@ -8,6 +8,7 @@ use nodeagent_proto::{Code, Problem, Result};
 use super::{
     database,
     ini::{Section, sections},
+    table,
 };
 use crate::{
     Paths,
@@ -25,7 +26,7 @@ pub enum Flavour {
 }
 
 impl Flavour {
-    fn program(self) -> &'static str {
+    pub fn program(self) -> &'static str {
         match self {
             Self::Dnf4 => "dnf",
             Self::Dnf5 => "dnf5",
@@ -43,7 +44,7 @@ impl Flavour {
         }
     }
 
-    fn past_holds(self) -> &'static [&'static str] {
+    pub fn past_holds(self) -> &'static [&'static str] {
         match self {
             // That turns versionlock off too.
             Self::Dnf5 => &["--setopt=disable_excludes=*"],
@@ -76,6 +77,8 @@ fn changes(table: &str) -> Vec<(&str, &str)> {
 
 pub struct Scratch {
     flavour: Flavour,
+    /// Past the holds, or else from the lists as they are.
+    flags: &'static [&'static str],
     settings: Vec<String>,
     paths: Paths,
     /// Each repository, and its keys unless it is set to go unchecked.
@@ -104,12 +107,35 @@ impl Scratch {
         if let (Flavour::Yum, Some((major, minor))) = (flavour, series) {
             settings.push(format!("cachedir={}/yum/{major}.{minor}", paths.agent_cache().display()));
         }
-        Ok(Self { flavour, settings, keys, paths: paths.clone() })
+        Ok(Self { flavour, flags: flavour.past_holds(), settings, keys, paths: paths.clone() })
     }
 
-    fn command(&self, arguments: &[&str]) -> Command {
+    /// Keeps to the holds, and has lists of its own, which change only when they are refreshed. Every repository must
+    /// answer, but for Kubernetes' own.
+    pub fn for_updates(paths: &Paths, flavour: Flavour) -> Result<Self> {
+        let own = Self::open(paths, flavour, None)?;
+        let lists = paths.agent_cache().join("updates");
+        let mut settings = ["cachedir", "system_cachedir"].map(|name| format!("{name}={}", lists.display())).to_vec();
+        settings.truncate(if flavour == Flavour::Dnf5 { 2 } else { 1 });
+        for source in sources::read_repos(paths)? {
+            for section in sections(&String::from_utf8_lossy(&source.text)).into_iter().filter(Section::is_enabled) {
+                let may_fail = u8::from(section.is_kubernetes());
+                settings.push(format!("{}.skip_if_unavailable={may_fail}", section.name));
+                settings.push(format!("{}.metadata_expire=7d", section.name));
+            }
+        }
+        Ok(Self { flags: &[], settings, ..own })
+    }
+
+    /// CentOS Stream and some mirrors publish none.
+    pub fn has_advisories(&self) -> bool {
+        let lists = walkdir::WalkDir::new(self.paths.agent_cache().join("updates")).into_iter().flatten();
+        lists.map(|entry| files::name_of(entry.path())).any(|name| name.contains("updateinfo.xml"))
+    }
+
+    pub fn command(&self, arguments: &[&str]) -> Command {
         let settings = self.settings.iter().map(|setting| format!("--setopt={setting}"));
-        Command::new(self.flavour.program(), self.flavour.past_holds())
+        table::uncut(Command::new(self.flavour.program(), self.flags))
             .args(settings)
             .args(arguments)
             .through_proxy(&self.paths)
@@ -132,7 +158,7 @@ impl Scratch {
         Ok(found)
     }
 
-    fn transaction(&self, verb: Verb, wanted: &[String], flag: &str) -> Command {
+    pub fn transaction(&self, verb: Verb, wanted: &[String], flag: &str) -> Command {
         let verb = match verb {
             Verb::Reinstall => "reinstall",
             // dnf's install goes down as well as up.

@@ -8,6 +8,8 @@ mod ini;
 mod manager;
 mod reboot;
 mod repository;
+mod table;
+mod updates;
 
 use std::path::{Path, PathBuf};
 
@@ -25,7 +27,7 @@ use super::{
     sources,
     undo::{Incoming, Undo},
 };
-use crate::{Paths, Say, command::Command, files};
+use crate::{Paths, Say, command::Command, files, patches::Patcher};
 
 /// No listing that all three managers have gives the installed size, so room is asked for as upstream's packages need.
 const USUAL_BYTES: u64 = 256 << 20;
@@ -256,6 +258,10 @@ impl Packages for Rpm {
 
     async fn add_repository(&self, repository: &Repository) -> Result<()> {
         repository::add(&self.paths, repository)
+    }
+
+    fn patcher(&self) -> Result<&dyn Patcher> {
+        if self.flavour == Flavour::Yum { Err(super::cannot_be_patched()) } else { Ok(self) }
     }
 
     fn runtime(&self) -> Result<&dyn RuntimePackage> {

@@ -1,0 +1,122 @@
+//! Which updates a patch takes, whatever the package manager.
+
+use nodeagent_proto::{Code, PackageChange, Problem, Result, Update};
+
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use super::{Patcher, Pending, is_protected};
+
+const ANEW: &str =
+    "if its repositories have moved on, end the rollout with `nodeagent rollouts abort`, and start another";
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Choice {
+    /// The [`digest`] of the versions that it was held to.
+    pub fixed: Option<String>,
+    pub changes: Vec<PackageChange>,
+    /// Each update that was asked for and is not made, with the reason.
+    pub left_out: Vec<String>,
+}
+
+pub fn digest(fixed: &[PackageChange]) -> String {
+    hex::encode(Sha256::digest(serde_json::json!(fixed).to_string()))
+}
+
+fn as_offered(update: &Update) -> PackageChange {
+    let Update { name, installed, version, security, .. } = update.clone();
+    PackageChange { name, from: Some(installed), to: Some(version), security }
+}
+
+/// What the rollout has fixed for a change. A node that came later, from another version, may still get the same one.
+fn as_fixed(change: &PackageChange, fixed: &[PackageChange]) -> Option<PackageChange> {
+    let named = || fixed.iter().filter(|known| known.name == change.name);
+    let known = named().find(|known| known.from == change.from && known.to.is_some() == change.to.is_some());
+    let known = known.or_else(|| named().find(|known| known.to.is_some() && known.to == change.to))?;
+    Some(PackageChange { from: change.from.clone(), ..known.clone() })
+}
+
+struct Chooser<'a> {
+    patcher: &'a dyn Patcher,
+    updates: &'a [Update],
+    fixed: Option<&'a [PackageChange]>,
+}
+
+impl Chooser<'_> {
+    /// The whole transaction, if it moves nothing that is held.
+    async fn simulate(&self, wanted: &[PackageChange]) -> Result<Vec<PackageChange>> {
+        let mut changes = if wanted.is_empty() { Vec::new() } else { self.patcher.simulate(wanted).await? };
+        // Left to itself, a dependency would come at its newest.
+        let pinned = changes.iter().filter_map(|it| as_fixed(it, self.fixed?).filter(|known| known.to != it.to));
+        let pinned: Vec<_> = pinned.collect();
+        if !pinned.is_empty() {
+            changes = self.patcher.simulate(&[wanted, &pinned].concat()).await?;
+        }
+        let is_held = |name: &str| is_protected(name) || self.updates.iter().any(|it| it.name == name && it.held);
+        if let Some(held) = changes.iter().find(|change| is_held(&change.name)) {
+            return Err(Problem::new(Code::Blocked, format!("it would move {}, which is held", held.name)));
+        }
+        let is_missing =
+            |it: &&PackageChange| !changes.iter().any(|change| (&change.name, &change.to) == (&it.name, &it.to));
+        if let Some(missing) = wanted.iter().find(is_missing) {
+            return Err(Problem::new(Code::Blocked, format!("the package manager would not take {missing}")));
+        }
+        for change in &mut changes {
+            change.security = wanted.iter().any(|it| it.name == change.name && it.to == change.to && it.security);
+        }
+        changes.sort();
+        Ok(changes)
+    }
+
+    /// One update that needs a held package must not keep back the rest, so those that fail are found by halving.
+    async fn as_many_as_can_be(&self, wanted: Vec<PackageChange>, choice: &mut Choice) -> Result<()> {
+        let (mut taken, mut due) = (Vec::new(), vec![wanted]);
+        while let Some(mut part) = due.pop() {
+            match self.simulate(&[&taken[..], &part].concat()).await {
+                Ok(changes) => (choice.changes, taken) = (changes, [taken, part].concat()),
+                Err(problem) if problem.code != Code::Blocked => return Err(problem),
+                Err(problem)
+                    if part.len() == 1
+                        && !self
+                            .updates
+                            .iter()
+                            .any(|it| it.name == part[0].name && Some(&it.version) == part[0].to.as_ref()) =>
+                {
+                    return Err(problem.during(format!("the rollout's {} cannot be had", part[0])).remedy(ANEW));
+                }
+                Err(problem) if part.len() == 1 => choice.left_out.push(format!("{}: {problem}", part[0])),
+                Err(_) => due.extend([part.split_off(part.len() / 2), part]),
+            }
+        }
+        Ok(())
+    }
+}
+
+/// With `fixed`, it is exactly those versions or an error.
+pub async fn choose(patcher: &dyn Patcher, all_updates: bool, fixed: Option<&[PackageChange]>) -> Result<Choice> {
+    let Pending { updates, marks_security } = patcher.pending().await?;
+    if !all_updates && !marks_security && updates.iter().any(|update| !update.held) {
+        return Err(Problem::blocked(
+            "updates are pending, and no repository of this node says which are security fixes",
+            "add --all-updates, or give the node its distribution's security repository",
+        ));
+    }
+    let (mut choice, mut wanted) = (Choice { fixed: fixed.map(digest), ..Choice::default() }, Vec::new());
+    for update in &updates {
+        let (offered, is_asked_for) = (as_offered(update), all_updates || update.security);
+        match fixed.map_or(Some(offered.clone()), |fixed| as_fixed(&offered, fixed)) {
+            _ if update.held => choice.left_out.extend(update.security.then(|| format!("{offered}: it is held"))),
+            Some(change) if all_updates || change.security => wanted.push(change),
+            _ => choice
+                .left_out
+                .extend(is_asked_for.then(|| format!("{offered}: it is not among the rollout's versions"))),
+        }
+    }
+    Chooser { patcher, updates: &updates, fixed }.as_many_as_can_be(wanted, &mut choice).await?;
+    let is_unplanned =
+        |change: &&PackageChange| change.to.is_none() && fixed.is_some_and(|all| as_fixed(change, all).is_none());
+    match choice.changes.iter().find(is_unplanned) {
+        Some(removal) => Err(Problem::blocked(format!("it would remove {removal}, which the plan did not say"), ANEW)),
+        None => Ok(choice),
+    }
+}
