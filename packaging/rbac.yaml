@@ -90,6 +90,48 @@ metadata: {name: nodeagent-drivers, namespace: nodeagent-system}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: nodeagent-drivers}
 subjects: [{kind: Group, name: "nodeagent:viewers"}]
 ---
+# The pools' settings. It is made here, since RBAC cannot narrow a create to one name.
+apiVersion: v1
+kind: ConfigMap
+metadata: {name: nodeagent-settings, namespace: kube-system}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: nodeagent-pools, namespace: kube-system}
+rules:
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [nodeagent-settings], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: nodeagent-pools, namespace: kube-system}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: nodeagent-pools}
+subjects: [{kind: Group, name: "nodeagent:viewers"}, {kind: Group, name: "nodeagent:maintainers"}]
+---
+# config apply: storing a pool, and reading a kubelet's settings back. Each is as good as root on nodes.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: nodeagent-configure, namespace: kube-system}
+rules:
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [nodeagent-settings], verbs: [update]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: nodeagent-configure, namespace: kube-system}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: nodeagent-configure}
+subjects: [{kind: Group, name: "nodeagent:configurers"}]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: nodeagent-read-back}
+rules:
+  - {apiGroups: [""], resources: [nodes/proxy], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: nodeagent-read-back}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: nodeagent-read-back}
+subjects: [{kind: Group, name: "nodeagent:configurers"}]
+---
 # The cluster's endpoint and CA.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role

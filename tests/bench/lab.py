@@ -63,7 +63,7 @@ class Lab:
             self.run("ssh-keygen -q -t ed25519 -N '' -f key")
             for node in self.nodes:
                 self.on(node, "install -Dm600 /dev/stdin /root/.ssh/authorized_keys", stdin=(self.dir / "key.pub").read_text())
-                self.on(node, "mkdir -p /run/sshd; systemd-run --quiet --property=Type=notify /usr/sbin/sshd -D")
+                self.on(node, "systemctl unmask ssh.service; systemctl enable --now ssh.service")
             hosts = (f"{node} ansible_host={self.call('address', node).strip()}" for node in self.nodes)
             (self.dir / "inventory").write_text("".join(f"{host} ansible_python_interpreter=/usr/bin/python3\n" for host in hosts))
             self.environment |= {

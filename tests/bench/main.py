@@ -15,6 +15,7 @@ import upgrades
 PARTS = {
     "worker": (upgrades.one_worker, True),
     "three": (upgrades.three_workers, True),
+    "patch": (upgrades.patch, True),
     "drain": (upgrades.drain, True),
     "restore": (restore.lost_quorum, True),
     "agent": (agent.costs, False),
@@ -27,8 +28,8 @@ TOOLS = ["floor", "nodeagent", "ansible"]
 
 parser = argparse.ArgumentParser(prog="tests/benchmark", description=__doc__, epilog="Example: tests/benchmark drain --rounds 5")
 parser.add_argument("parts", nargs="*", metavar="PART", help=f"by default all: {', '.join(PARTS)}")
-parser.add_argument("--rounds", type=int, default=3, help="of worker, three, drain and restore (default: 3)")
-parser.add_argument("--only", choices=TOOLS, help="run no other tool in worker and three")
+parser.add_argument("--rounds", type=int, default=3, help="of worker, three, patch, drain and restore (default: 3)")
+parser.add_argument("--only", choices=TOOLS, help="run no other tool in worker, three and patch")
 parser.add_argument("--samples", type=Path, help="write every sample to this JSON file (default: target/benchmark.json)")
 parser.add_argument("--check", action="store_true", help=argparse.SUPPRESS)
 arguments = parser.parse_args()

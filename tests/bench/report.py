@@ -10,6 +10,7 @@ RATIOS = [
     ("cordon to serving, in place", "in-place/nodeagent", "in-place/floor", 1.15),
     ("cordon to serving, rejoin", "rejoin/nodeagent", "rejoin/floor", 1.15),
     ("whole command, three workers", "three/nodeagent", "three/ansible", 0.6),
+    ("patch and reboot, three workers", "patch/nodeagent", "patch/ansible", 0.6),
     ("drain behind a budget", "drain/nodeagent", "drain/kubectl", 0.7),
     ("lost quorum to serving", "restore/nodeagent", "restore/floor", 1.25),
     ("`status --all`", "status --all/nodeagent", "status --all/ansible", 0.05),

@@ -50,19 +50,36 @@ def one_worker(tools: list[str]) -> Iterator[Sample]:
                     yield from profile(lab, strategy)
 
 
+def one_at_a_time(lab: Lab, part: str, tool: str, command: str) -> Iterator[Sample]:
+    """Times a whole command under steady requests."""
+    timed = f"TIMEFORMAT=%R; {{ time {command} 2>&3; }} 3>&2 2>seconds && touch succeeded"
+    traffic = json.loads(lab.call("outside", "steady", "bash", "-c", timed, codes=(0, 1)))
+    if not (lab.dir / "succeeded").exists() or traffic["most_at_once"] != 1:
+        raise RuntimeError(f"{tool} failed, or did not take one node at a time: {traffic}")
+    yield f"{part}/{tool}", float((lab.dir / "seconds").read_text())
+    yield f"{part}/{tool}/failed requests", traffic["failed"]
+    if tool == "nodeagent":
+        yield from profile(lab, part)
+
+
 def three_workers(tools: list[str]) -> Iterator[Sample]:
     for tool in (tool for tool in tools if tool != "floor"):
         with fresh(w1=OLD, w2=OLD, w3=OLD) as lab:
-            upgrade = command(lab, tool, ["w1", "w2", "w3"], "in-place")
-            timed = f"TIMEFORMAT=%R; {{ time {upgrade} 2>&3; }} 3>&2 2>seconds"
-            traffic = json.loads(lab.call("outside", "steady", "bash", "-c", timed, codes=(0, 1)))
+            yield from one_at_a_time(lab, "three", tool, command(lab, tool, ["w1", "w2", "w3"], "in-place"))
             versions = lab.run("kubectl get nodes -o jsonpath='{.items[*].status.nodeInfo.kubeletVersion}'").split()
-            if set(versions) != {f"v{NEW}"} or traffic["most_at_once"] != 1:
-                raise RuntimeError(f"{tool} did not upgrade one node at a time: {versions} {traffic}")
-            yield f"three/{tool}", float((lab.dir / "seconds").read_text())
-            yield f"three/{tool}/failed requests", traffic["failed"]
-            if tool == "nodeagent":
-                yield from profile(lab, "three")
+            if set(versions) != {f"v{NEW}"}:
+                raise RuntimeError(f"{tool} did not upgrade every node: {versions}")
+
+
+def patch(tools: list[str]) -> Iterator[Sample]:
+    """Both tools install every update that is not held, and one of those asks for a reboot."""
+    for tool in (tool for tool in tools if tool != "floor"):
+        with fresh(w1=NEW, w2=NEW, w3=NEW) as lab:
+            lab.run("lab updates install w1 w2 w3; lab updates offer later w1 w2 w3; lab updates offer core w1 w2 w3")
+            ours = "nodeagent os patch w1 w2 w3 --all-updates --yes -o json >report.json"
+            yield from one_at_a_time(lab, "patch", tool, ours if tool == "nodeagent" else lab.playbook("patch", "nodes=w1,w2,w3"))
+            for node in ["w1", "w2", "w3"]:
+                lab.on(node, "grep -x 2 /usr/share/lab-core/version; test ! -e /run/reboot-required")
 
 
 def drain(tools: list[str]) -> Iterator[Sample]:

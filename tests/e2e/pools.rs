@@ -39,7 +39,8 @@ fn assert_each_kind_comes_and_goes(kind: &str, prepare: &str) {
     lab.run("nodeagent config diff w1").exits(0).says("kubelet.podPidsLimit=4321");
     with_file(&lab, "diff w1", &settings).exits(4).says("kubelet.maxPods: unset -> 200 (a restart)");
 
-    let traffic = lab.steadily(|| eprintln!("{}", with_file(&lab, "apply w1 --yes", &settings).exits(0)));
+    let least = format!("apply w1 --yes --kubeconfig {}", lab.restricted_kubeconfig(&["maintainers", "configurers"]));
+    let traffic = lab.steadily(|| drop(with_file(&lab, &least, &settings).exits(0).says("from the running kubelet")));
     assert_eq!((traffic.cordoned.len(), &running(&lab, "w1")["podPidsLimit"]), (0, &999.into()));
     assert_eq!(lab.on("w1", "sysctl -n net.core.somaxconn").ok(), "777");
     pull().ok();

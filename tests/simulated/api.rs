@@ -81,6 +81,7 @@ async fn every_route_and_every_kind_of_operation_has_exactly_the_one_role_in_the
     let samples = json!({
         "action": "restart", "unit": "kubelet", "version": "1.32.3", "strategy": "rejoin", "restore_point": "r",
         "restore": {"id": "r", "sha256": "0", "members": {}, "bump": 1}, "stage": "prepare",
+        "patching": {"restore_point": "r"}, "wanted": {}, "up_to": "none", "reboot": "never",
         "sha256": "0", "name": "cp2", "discovery": {"endpoint": "192.0.2.10:6443", "ca_cert_hashes": []}, "upgrade": {"version": "1.32.3", "restore_point": "r"},
     });
     for (kind, target) in schemas["Intent"]["discriminator"]["mapping"].as_object().unwrap() {

@@ -116,7 +116,9 @@ async fn run(world: &HostWorld, kind: &str, owner: &Mutex<Owner>, fails: bool) -
     let (plan, journal, machine) = world.begin(world.request(kind)).await.unwrap();
     let failing = plan.steps.choose(&mut owner.lock().unwrap().random).filter(|_| fails).map(|step| step.id.clone());
     let progress = nodeagent_engine::run(&plan, journal.clone(), &Meanwhile { machine, owner, failing }).await.unwrap();
-    assert!(progress.undo_problem.is_none() && (fails || progress.problem.is_none()), "{kind}: {progress:?}");
+    // Settings give way to an owner who edits the kubelet's file at that very moment.
+    let gave_way = |problem: &Problem| kind.starts_with("settings") && problem.detail.contains(" just ");
+    assert!(progress.undo_problem.is_none() && (fails || progress.problem.as_ref().is_none_or(gave_way)), "{kind}: {progress:?}");
     (progress.state, json!([plan, progress, journal.events().await.unwrap()]).to_string())
 }
 

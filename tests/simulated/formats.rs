@@ -26,7 +26,7 @@ pub fn fixture(name: &str) -> PathBuf {
 }
 
 /// Whether everything in `stored` is also in `read`, which may have gained fields.
-fn is_within(stored: &Value, read: &Value) -> bool {
+pub fn is_within(stored: &Value, read: &Value) -> bool {
     match (stored, read) {
         (Value::Object(fields), _) => fields.iter().all(|(name, value)| is_within(value, &read[name])),
         (Value::Array(items), Value::Array(others)) => {

@@ -298,6 +298,9 @@ impl World for HostWorld {
         if is_second_half && self.store.unfinished()?.is_none() {
             self.run("prepare", &Faults::default()).await?;
         }
+        if self.kind == "install-patches" && self.begin(self.request(self.kind)).await.is_err() {
+            self.run("stage-patches", &Faults::default()).await?;
+        }
         let (plan, progress) = self.run(self.kind, faults).await?;
         // A second half that changed nothing leaves the first for its driver to undo.
         if is_second_half && progress.state == State::Refused {

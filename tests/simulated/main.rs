@@ -25,3 +25,4 @@ mod saved_forms;
 mod stranded;
 mod trust;
 mod undo;
+mod upkeep;

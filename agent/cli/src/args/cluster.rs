@@ -75,12 +75,6 @@ pub enum StrategyFlag {
     Auto,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-pub enum SideFlag {
-    Node,
-    Cluster,
-}
-
 #[derive(Args)]
 pub struct Upgrade {
     #[command(flatten)]

@@ -12,6 +12,7 @@ mod rollout;
 mod settings_file;
 mod setup;
 mod upkeep;
+mod upkeep_flags;
 
 use std::{borrow::Cow, ffi::OsString, path::PathBuf};
 
@@ -30,6 +31,7 @@ pub use removal::*;
 pub use rollout::*;
 pub use setup::*;
 pub use upkeep::*;
+pub use upkeep_flags::*;
 
 #[derive(Parser)]
 #[command(name = "nodeagent", version, about, max_term_width = 110)]

@@ -129,7 +129,6 @@ impl Action for RestartServices {
 
     async fn run(&self, Machine { host, .. }: &Machine, notes: &Notes) -> StepResult {
         for unit in &self.units {
-            notes.say(unit);
             match &**unit {
                 "containerd.service" => start_runtime(host, ServiceAction::Restart, notes).await,
                 "kubelet.service" => start_kubelet(host, ServiceAction::Restart, notes).await,

@@ -39,7 +39,7 @@ impl Kind for Maintain {
         let mut steps = Steps::none();
         let work = self.upkeep.plan(draft, &mut steps).await?;
         draft.record.plan.title =
-            format!("{}: {}", draft.name, if work.is_empty() { self.title() } else { work.join(", ") });
+            format!("{}, on {}", if work.is_empty() { self.title() } else { work.join(" and ") }, draft.name);
         if work.is_empty() && !draft.host().await?.system.is_windows() {
             let what = if self.upkeep.patch.is_some() {
                 "nothing to install or restart"

@@ -20,7 +20,7 @@ impl Kind for Revert {
     const NAME: &'static str = "revert";
 
     fn title(&self) -> String {
-        "take back its patches and settings".into()
+        "take back patches and settings".into()
     }
 
     fn command(&self, _: &str) -> String {
@@ -29,7 +29,7 @@ impl Kind for Revert {
 
     async fn plan(&self, draft: &mut Draft) -> Result<Steps> {
         let (point, mut steps, mut reboot) = (draft.record.facts.rollout.clone(), Steps::none(), Rebooting::IfRequired);
-        draft.record.plan.title = format!("{}: {}", draft.name, self.title());
+        draft.record.plan.title = format!("{}, on {}", self.title(), draft.name);
         let patches = self.upkeep.patch.as_ref().map(|_| restore_patches(point.as_deref()));
         for operate in
             patches.into_iter().chain(self.upkeep.configure.as_ref().map(|_| restore_settings(point.as_deref())))

@@ -53,9 +53,8 @@ async fn simulate(install: Command) -> Result<Vec<PackageChange>> {
     let said = install.args(["--simulate", "-o", "Debug::NoLocking=true"]).output().await?;
     let unmet = said.stdout.lines().filter(|line| line.contains("Depends: ") || line.contains("Breaks: "));
     let why = || {
-        last_words(
-            &unmet.chain(said.stderr.lines().filter(|line| line.starts_with("E: "))).collect::<Vec<_>>().join("\n"),
-        )
+        let first = unmet.chain(said.stderr.lines().filter_map(|line| line.strip_prefix("E: "))).next();
+        last_words(first.unwrap_or(&said.stderr).trim())
     };
     said.success.then(|| policy::changes(&said.stdout)).ok_or_else(|| Problem::new(Code::Blocked, why()))
 }
