@@ -19,7 +19,7 @@ fn an_absence_is_expected_until_it_is_overdue_and_the_auditor_sees_who_did_what(
     assert_eq!(lab.run(&format!("nodeagent report w1 -o csv | python3 -c \"{cells}\"")).ok(), "[('w1', '3', '0')]");
     for command in ["report", "os updates --all", "os patch w1 --dry-run", "audit --since 1h"] {
         let shown = lab
-            .run(&format!("script -qec 'stty cols 80; NO_COLOR=1 nodeagent {command}' /dev/null </dev/null"))
+            .run(&format!("script -qec 'stty cols 80 rows 24; NO_COLOR=1 nodeagent {command}' /dev/null </dev/null"))
             .exits(0);
         eprintln!("{shown}");
         assert!(shown.stdout.lines().all(|line| line.trim_end().chars().count() <= 80), "{shown}");

@@ -1,6 +1,6 @@
 //! `config diff` and `config apply`. Modules and the sysctls that are not a network's are the virtual machine's to test.
 
-use nodeagent_tests::lab::{Lab, Ran};
+use nodeagent_tests::lab::{Lab, Ran, eventually};
 
 use crate::{REJOIN, patches::boot_id};
 
@@ -13,7 +13,9 @@ fn with_file(lab: &Lab, command: &str, text: &str) -> Ran {
 }
 
 fn running(lab: &Lab, node: &str) -> serde_json::Value {
-    lab.run(&format!("kubectl get --raw /api/v1/nodes/{node}/proxy/configz")).exits(0).json()["kubeletconfig"].take()
+    let ask = || lab.run(&format!("kubectl get --raw /api/v1/nodes/{node}/proxy/configz"));
+    eventually("the kubelet answers", || ask().code == 0);
+    ask().exits(0).json()["kubeletconfig"].take()
 }
 
 fn assert_each_kind_comes_and_goes(kind: &str, prepare: &str) {
@@ -81,6 +83,7 @@ fn a_bad_setting_is_refused_or_taken_back_and_reaches_no_second_node() {
         ("kubelet: {maxpods: 50}", 3, "no setting maxpods"),
         ("kubelet: {maxPods: many}", 3, "maxPods"),
         ("kubelet: {imageGCHighThresholdPercent: 900}", 3, "imageGCHighThresholdPercent"),
+        ("kubelet: {kubeReserved: {memory: 900Ti}}", 3, "more memory than the node has"),
         ("sysctls: {net.core.somaxcon: 5}", 3, "unknown to this kernel"),
         ("modules: [no_such_module]", 3, "no_such_module"),
         ("registries: {lab.local: {mirrors: ['https://a.example']}}", 3, "was not written by nodeagent"),
@@ -90,7 +93,8 @@ fn a_bad_setting_is_refused_or_taken_back_and_reaches_no_second_node() {
     lab.steadily(|| {
         for (text, why) in [
             ("sysctls: {net.core.somaxconn: 777, net.ipv4.ip_local_port_range: 9 1}", "the kernel refuses"),
-            ("kubelet: {kubeReserved: {memory: 900Ti}}", "all was put back: kubelet.kubeReserved.memory"),
+            ("kubelet: {port: 10280}", "all was put back: kubelet.port"),
+            ("kubelet: {maxPods: 2}", "all was put back: kubelet.maxPods"),
         ] {
             eprintln!("{}", with_file(&lab, apply, text).exits(5).says(why));
             assert_eq!(state(), before);
@@ -134,7 +138,7 @@ fn control_planes_follow_kubeadm_config_and_one_that_it_breaks_goes_back() {
     let lab = Lab::of_its_own(&[], "1.34.3");
     let original = lab.get("configmap -n kube-system kubeadm-config")["data"]["ClusterConfiguration"].take();
     let set = |apiserver: &str| {
-        let text = original.as_str().unwrap().replace("apiServer: {}", &format!("apiServer: {apiserver}"));
+        let text = original.as_str().unwrap().replace("\n  certSANs:\n  - localhost", &format!(" {apiserver}"));
         assert!(text.contains(apiserver), "{text}");
         let patch = serde_json::json!({"data": {"ClusterConfiguration": text}}).to_string();
         std::fs::write(lab.dir.path().join("patch.json"), patch).unwrap();
@@ -147,17 +151,17 @@ fn control_planes_follow_kubeadm_config_and_one_that_it_breaks_goes_back() {
     let (before, apply) = (state(), "nodeagent config apply --all --yes");
     lab.run("nodeagent config diff --all").ok();
     lab.steadily(|| {
-        set("{certSANs: [api.example], extraArgs: [{name: event-ttl, value: 2h}]}");
+        set("{certSANs: [localhost, api.example], extraArgs: [{name: event-ttl, value: 2h}]}");
         lab.run("nodeagent config diff --all").exits(4).says("kube-apiserver --event-ttl: unset -> 2h");
         eprintln!("{}", lab.run(apply).exits(0));
         let changed = state();
         assert!(changed.contains("--event-ttl=2h") && changed.contains("DNS:api.example"), "{changed}");
 
-        set("{certSANs: [api.example], extraArgs: [{name: event-ttl, value: never}]}");
+        set("{certSANs: [localhost, api.example], extraArgs: [{name: event-ttl, value: never}]}");
         eprintln!("{}", lab.run(apply).exits(5).says("kube-apiserver keeps exiting"));
         assert_eq!(state(), changed);
 
-        set("{}");
+        set("{certSANs: [localhost]}");
         lab.run(&format!("{apply}; nodeagent config diff --all")).ok();
     });
     assert_eq!(

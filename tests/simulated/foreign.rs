@@ -118,7 +118,10 @@ async fn run(world: &HostWorld, kind: &str, owner: &Mutex<Owner>, fails: bool) -
     let progress = nodeagent_engine::run(&plan, journal.clone(), &Meanwhile { machine, owner, failing }).await.unwrap();
     // Settings give way to an owner who edits the kubelet's file at that very moment.
     let gave_way = |problem: &Problem| kind.starts_with("settings") && problem.detail.contains(" just ");
-    assert!(progress.undo_problem.is_none() && (fails || progress.problem.as_ref().is_none_or(gave_way)), "{kind}: {progress:?}");
+    assert!(
+        progress.undo_problem.is_none() && (fails || progress.problem.as_ref().is_none_or(gave_way)),
+        "{kind}: {progress:?}"
+    );
     (progress.state, json!([plan, progress, journal.events().await.unwrap()]).to_string())
 }
 

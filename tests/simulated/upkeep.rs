@@ -62,7 +62,7 @@ async fn a_resumed_patch_keeps_its_versions_and_a_node_with_nothing_to_do_is_not
     fleet.workers[2].parts().system.remove("openssl");
     let limits = || pace(json!({"gate_seconds": 0}));
     let stopped = fleet.run(patch(), limits(), gated("test \"$NODEAGENT_NODE\" != w1")).await;
-    assert!(stopped.outcome().unwrap_err().state.unwrap().contains("nothing was put back"));
+    assert!(stopped.outcome().unwrap_err().1.state.unwrap().contains("nothing was put back"));
     fleet.workers.iter().for_each(|worker| offer(worker, "openssl", &["2", "3"]));
     assert_eq!(stages(&fleet.run(patch(), limits(), gated("true")).await), "w1 done, w2 done, w3 skipped");
     assert_eq!([0, 1].map(|at| fleet.workers[at].parts().system["openssl"].clone()), ["2", "2"]);

@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use clap::{Args, Subcommand};
 
 use super::{
-    ChangingNodes, DisruptionFlags, ManagementAccess, Nodes, Preflight, RolloutFlags, RebootFlags, SettingsFlags, Targets,
+    ChangingNodes, DisruptionFlags, ManagementAccess, Nodes, Preflight, RebootFlags, RolloutFlags, SettingsFlags,
+    Targets,
 };
 
 /// What `os patch` and `config apply` share.

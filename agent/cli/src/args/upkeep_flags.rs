@@ -41,4 +41,3 @@ pub struct RebootFlags {
     #[arg(long, value_name = "DURATION", default_value = "20m", value_parser = seconds)]
     pub reboot_timeout: u64,
 }
-

@@ -40,7 +40,7 @@ impl Kind for Maintain {
         let work = self.upkeep.plan(draft, &mut steps).await?;
         draft.record.plan.title =
             format!("{}, on {}", if work.is_empty() { self.title() } else { work.join(" and ") }, draft.name);
-        if work.is_empty() && !draft.host().await?.system.is_windows() {
+        if work.is_empty() && draft.plan().blockers.is_empty() && !draft.host().await?.system.is_windows() {
             let what = if self.upkeep.patch.is_some() {
                 "nothing to install or restart"
             } else {

@@ -271,7 +271,8 @@ impl Upkeep {
         if needs.is_some() {
             steps.then(ReadBack::plan(draft, point, due.restarts_kubelet || must_reboot).await);
         }
-        let patch = due.activates.then(|| if due.installs { "install updates" } else { "restart what is stale" }.to_owned());
+        let patch =
+            due.activates.then(|| if due.installs { "install updates" } else { "restart what is stale" }.to_owned());
         let settings = needs.map(|needs| match needs {
             Disruption::None => "apply settings with no disruption".into(),
             needs => format!("apply settings with a {needs}"),

@@ -108,7 +108,9 @@ impl Rpm {
         let output = command.output().await?;
         let said = output.stdout + &output.stderr;
         if !said.contains("Transaction Summary") {
-            return Err(Problem::new(Code::Blocked, last_words(&said)));
+            let conflict =
+                crate::pattern(r"(?m)^ *Problem(?: \d+)?: (.*)$").captures(&said).map(|found| found[1].to_owned());
+            return Err(Problem::new(Code::Blocked, last_words(conflict.as_ref().unwrap_or(&said))));
         }
         Ok(table::transaction(&said, &self.all_installed().await?))
     }
