@@ -320,7 +320,7 @@ pub enum Intent {
     /// Reboots, or else restarts the stale services.
     Activate {
         reboot: Rebooting,
-        /// Of a patch: the services that ran before it must not have failed.
+        /// Of a patch or settings, which it puts back if the node is then cut off, or a service that ran has failed.
         #[serde(default)]
         restore_point: Option<String>,
     },

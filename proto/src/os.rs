@@ -26,7 +26,7 @@ pub struct OsUpdates {
     /// Why the machine cannot be patched, if it cannot. Its updates are then unknown.
     pub unsupported: Option<String>,
     pub updates: Vec<Update>,
-    /// Whether any repository says which updates are security fixes.
+    /// Whether the distribution's repositories say which updates are security fixes.
     pub marks_security: bool,
     pub running_kernel: String,
     /// Oldest first.
@@ -77,19 +77,16 @@ impl PatchSet {
     /// The most changes that fit a request.
     pub const LIMIT: usize = 1500;
 
-    /// Adds what it has no word on. Says whether it agrees with all the rest.
-    pub fn merge(&mut self, other: &Self) -> bool {
-        let mut agrees = true;
+    /// Adds what it has no word on.
+    pub fn merge(&mut self, other: &Self) {
         for (platform, changes) in &other.0 {
             let own = self.0.entry(platform.clone()).or_default();
             for change in changes {
-                match own.iter().find(|known| (&known.name, &known.from) == (&change.name, &change.from)) {
-                    Some(known) => agrees &= known.to == change.to,
-                    None => own.push(change.clone()),
+                if !own.iter().any(|known| (&known.name, &known.from) == (&change.name, &change.from)) {
+                    own.push(change.clone());
                 }
             }
         }
-        agrees
     }
 
     /// Its words become a package manager's arguments.
@@ -194,8 +191,7 @@ mod tests {
     #[test]
     fn the_first_version_that_is_seen_stays() {
         let mut all = set("ssl", "1", "2");
-        assert!(all.merge(&set("ssl", "1", "2")) && all.merge(&set("zlib", "1", "5")));
-        assert!(!all.merge(&set("ssl", "1", "3")));
+        [set("ssl", "1", "2"), set("zlib", "1", "5"), set("ssl", "1", "3")].iter().for_each(|other| all.merge(other));
         assert_eq!(all.0["debian"].iter().map(ToString::to_string).collect::<Vec<_>>(), ["ssl 1 to 2", "zlib 1 to 5"]);
     }
 

@@ -68,12 +68,29 @@ fn dnf4_does_the_same() {
     lab.run("lab updates offer bad w1").ok();
     lab.run(&format!("{PATCH} --verify-timeout 15s")).exits(5).says("all was put back");
     assert_eq!((versions(&lab, "w1"), lab.on("w1", "cat /etc/lab-tls.conf").ok()), (before, "mine".into()));
+    assert_does_not_take_silence_for_safety(&lab);
+}
+
+/// As on CentOS Stream with EPEL, where only the second has advisories.
+fn assert_does_not_take_silence_for_safety(lab: &Lab) {
+    lab.run("lab updates offer stream w1").ok();
+    lab.run(PATCH).exits(3).says("do not say which are security fixes");
+    lab.run("nodeagent os updates w1").exits(0).says("unknown");
+}
+
+#[test]
+#[ignore = "`tests/run --all` runs it"]
+fn a_node_that_a_patch_cuts_off_at_its_reboot_comes_back_by_itself() {
+    let lab = with_updates(Lab::with_worker("1.34.3"), "cutting", "w1");
+    lab.steadily(|| eprintln!("{}", lab.run(PATCH).exits(5).says("all was put back: lab-core 1-1")));
+    assert_eq!(versions(&lab, "w1"), AS_INSTALLED);
+    lab.assert_serves("w1", "1.34.3");
 }
 
 #[test]
 #[ignore = "`tests/run --all` runs it"]
 fn dnf5_does_the_same() {
-    assert_is_patched_with_one_drain("dnf5-1.34.3");
+    assert_does_not_take_silence_for_safety(&assert_is_patched_with_one_drain("dnf5-1.34.3"));
 }
 
 #[test]
@@ -105,6 +122,11 @@ fn a_bad_patch_stops_at_the_canary_which_gets_its_packages_back() {
 #[ignore = "`tests/run --all` runs it"]
 fn the_last_node_gets_what_the_canary_got_though_the_repository_moves_on_and_then_is_gone() {
     let lab = with_updates(Lab::with_worker("1.34.3").and_worker("w3", "1.34.3"), "security", "w1 w3");
+    lab.on("w3", "mv /etc/apt/sources.list.d/lab-security.list /root").ok();
+    lab.run("lab updates offer core w3; nodeagent os patch w1 w3 --yes")
+        .exits(3)
+        .says("this node's repositories do not offer");
+    lab.run("lab on w3 rm /etc/apt/sources.list.d/lab-core.list; lab updates offer security w3").ok();
     let patching = lab.start_held("nodeagent os patch w1 w3 --canary w1 --yes", "cordon");
     lab.run("lab updates offer later w3").ok();
     lab.on("w3", "iptables -I OUTPUT -d 10.77.0.1 -p tcp --dport 80 -j REJECT").ok();
@@ -120,11 +142,7 @@ fn assert_resumes_after_a_cut_in_a_script(kind: &str) {
     let mut patching = lab.spawn(PATCH);
     patching.runs_until("the script runs", |_| lab.on("w1", "test -e /var/tmp/slept").code == 0);
     lab.lab(&["power_on", "w1"]);
-    let first = patching.wait();
-    eprintln!("{first}");
-    if first.code != 0 {
-        lab.run(PATCH).ok();
-    }
+    patching.wait().exits(0);
     assert_eq!(versions(&lab, "w1"), "core=1 crypto=6 editor=1 held=1 tied=1 tls=6");
     lab.on("w1", "test -z \"$(dpkg --audit)\"; test $(rpm -q lab-tls | wc -l) = 1; grep -x mine /etc/lab-tls.conf")
         .ok();

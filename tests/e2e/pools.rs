@@ -110,7 +110,7 @@ fn a_bad_setting_is_refused_or_taken_back_and_reaches_no_second_node() {
 fn a_pools_settings_outlast_upgrades_and_reach_a_node_that_is_added() {
     let lab = Lab::with_worker("1.33.4").for_good();
     lab.run("kubectl label node w1 pool=gpu").ok();
-    with_file(&lab, "apply -l pool=gpu --yes", "kubelet: {maxPods: 200}\nsysctls: {net.core.somaxconn: 777}").ok();
+    with_file(&lab, "apply -l pool=gpu --yes", "kubelet: {maxPods: 200}\nsysctls: {net.core.somaxconn: 777}\nregistries: {r.example: {mirrors: 'http://10.77.0.1'}}").ok();
     lab.create("w3", "1.34.3");
     for (command, node) in [
         ("nodeagent upgrade w1 --to 1.34.0 --yes", "w1"),
@@ -161,6 +161,10 @@ fn control_planes_follow_kubeadm_config_and_one_that_it_breaks_goes_back() {
         eprintln!("{}", lab.run(apply).exits(5).says("kube-apiserver keeps exiting"));
         assert_eq!(state(), changed);
 
+        // As on a cluster that has had both since before the agent.
+        set("{certSANs: [localhost, api.example], extraArgs: [{name: event-ttl, value: 2h}]}");
+        lab.on("cp", "rm /var/lib/nodeagent/settings.json; systemctl restart nodeagent").ok();
+        eventually("the agent has looked", || lab.on("cp", "test -e /var/lib/nodeagent/settings.json").code == 0);
         set("{certSANs: [localhost]}");
         lab.run(&format!("{apply}; nodeagent config diff --all")).ok();
     });

@@ -16,7 +16,7 @@ use nodeagent_tests::{
     simulated::{SimulatedCluster, SimulatedMachine},
 };
 
-pub const KINDS: [&str; 44] = [
+pub const KINDS: [&str; 45] = [
     "service",
     "snapshot",
     "pin",
@@ -58,12 +58,13 @@ pub const KINDS: [&str; 44] = [
     "install-patches",
     "restore-patches",
     "activate",
+    "activate-by-reboot",
     "settings",
     "settings-control-plane",
     "restore-settings",
 ];
 
-const PATCHING: [&str; 3] = ["stage-patches", "install-patches", "activate"];
+const PATCHING: [&str; 3] = ["stage-patches", "install-patches", "restore-patches"];
 
 const SCHEDULER: &str = "etc/kubernetes/manifests/kube-scheduler.yaml";
 
@@ -137,7 +138,7 @@ impl HostWorld {
             let member =
                 |name: &str| Member { name: name.into(), is_own: false, is_healthy: true, votes: true, version: None };
             world.machine.parts().etcd_members = ["cp", "cp2"].map(member).into();
-        } else if let Some(stage) = PATCHING.iter().position(|it| *it == kind.replace("restore-patches", "activate")) {
+        } else if let Some(stage) = PATCHING.iter().position(|it| *it == kind) {
             for earlier in &PATCHING[..stage] {
                 assert_eq!(world.run(earlier, &Faults::default()).await.unwrap().1.state, State::Succeeded);
             }
@@ -206,7 +207,10 @@ impl HostWorld {
             }
             "install-patches" => Intent::InstallPatches { restore_point: "before".into() },
             "restore-patches" => Intent::RestorePatches { restore_point: None },
-            "activate" => Intent::Activate { reboot: Rebooting::Never, restore_point: Some("before".into()) },
+            "activate" | "activate-by-reboot" => {
+                let reboot = if kind == "activate" { Rebooting::Never } else { Rebooting::Always };
+                Intent::Activate { reboot, restore_point: Some("before".into()) }
+            }
             "settings" | "settings-control-plane" => {
                 let settings = serde_json::json!({"kubelet": {"maxPods": 200}, "sysctls": {"vm.swappiness": "1"}});
                 let wanted =
@@ -298,8 +302,13 @@ impl World for HostWorld {
         if is_second_half && self.store.unfinished()?.is_none() {
             self.run("prepare", &Faults::default()).await?;
         }
-        if self.kind == "install-patches" && self.begin(self.request(self.kind)).await.is_err() {
-            self.run("stage-patches", &Faults::default()).await?;
+        // An undo takes the whole patch back, so a retry begins with its download.
+        let is_activation = self.kind.starts_with("activate");
+        if (is_activation || self.kind == "install-patches") && self.store.unfinished()?.is_none() {
+            self.run("restore-patches", &Faults::default()).await?;
+            for earlier in &PATCHING[..1 + usize::from(is_activation)] {
+                self.run(earlier, &Faults::default()).await?;
+            }
         }
         let (plan, progress) = self.run(self.kind, faults).await?;
         // A second half that changed nothing leaves the first for its driver to undo.
@@ -328,6 +337,9 @@ impl World for HostWorld {
             ] {
                 seen.insert(file.into(), format!("{:?}", files::read_text(&self.machine.paths.join(file))));
             }
+        }
+        if self.kind == "activate-by-reboot" {
+            seen.remove("rebooted");
         }
         if self.kind == "settings-control-plane" {
             seen.insert("scheduler".into(), format!("{:?}", files::read_text(&self.machine.paths.join(SCHEDULER))));

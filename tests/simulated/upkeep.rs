@@ -54,6 +54,9 @@ async fn an_update_that_needs_a_held_package_keeps_back_no_other_and_fixed_versi
     offer(&machine, "openssl", &["3"]);
     let refusal = choose(&*machine, false, Some(&first.changes)).await.unwrap_err();
     assert!(refusal.detail.contains("the rollout's openssl 1 to 2 cannot be had"), "{refusal}");
+    offer(&machine, "openssl", &["1"]);
+    let refusal = choose(&*machine, false, Some(&first.changes)).await.unwrap_err();
+    assert!(refusal.detail.contains("other nodes get openssl 1 to 2"), "{refusal}");
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -63,6 +66,8 @@ async fn a_resumed_patch_keeps_its_versions_and_a_node_with_nothing_to_do_is_not
     let limits = || pace(json!({"gate_seconds": 0}));
     let stopped = fleet.run(patch(), limits(), gated("test \"$NODEAGENT_NODE\" != w1")).await;
     assert!(stopped.outcome().unwrap_err().1.state.unwrap().contains("nothing was put back"));
+    // The downloads would hold it to the old versions all by themselves.
+    fs::remove_dir_all(fleet.workers[1].paths.agent_state().join("patches")).unwrap();
     fleet.workers.iter().for_each(|worker| offer(worker, "openssl", &["2", "3"]));
     assert_eq!(stages(&fleet.run(patch(), limits(), gated("true")).await), "w1 done, w2 done, w3 skipped");
     assert_eq!([0, 1].map(|at| fleet.workers[at].parts().system["openssl"].clone()), ["2", "2"]);

@@ -1,8 +1,13 @@
 //! Learning the base of the kubelet's configuration while node and cluster still agree, long before an upgrade.
+//! On a control plane, also which flags came from kubeadm-config.
 
 use std::{sync::Arc, time::Duration};
 
-use nodeagent_host::{distribution::Installed, kubelet::Merge, os};
+use nodeagent_host::{
+    distribution::Installed,
+    kubelet::{self, Merge},
+    os, settings,
+};
 use nodeagent_proto::Result;
 
 use crate::Agent;
@@ -14,11 +19,14 @@ impl Agent {
     /// Says whether it could. An operation keeps the base itself.
     async fn learn_kubelet_base(&self) -> Result<bool> {
         let cluster = self.host.apiserver.kubelet_config().await?;
+        let is_control_plane = kubelet::is_control_plane(&self.host.paths);
+        let of_kubeadm = if is_control_plane { Some(self.host.apiserver.cluster_config().await) } else { None };
         let _no_new_operation = self.admission.lock().await;
         if !cluster.is_object() || self.current()?.is_some() || !self.host.paths.kubelet_config().exists() {
             return Ok(false);
         }
-        Merge::open(&self.host.paths, Some(&cluster))?.record(&self.host.paths).map(|()| true)
+        Merge::open(&self.host.paths, Some(&cluster))?.record(&self.host.paths)?;
+        of_kubeadm.map_or(Ok(()), |config| settings::learn_origins(&self.host.paths, &config?)).map(|()| true)
     }
 }
 

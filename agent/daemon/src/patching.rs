@@ -101,3 +101,16 @@ pub async fn preview(host: &Host, state: &StateDir, patching: &Patching) -> Resu
         left_out,
     })
 }
+
+pub async fn clear_old_downloads(agent: std::sync::Arc<crate::Agent>) {
+    let clear = async || {
+        let _no_new_operation = agent.admission.lock().await;
+        if agent.current()?.is_some() { Ok(()) } else { agent.state.patch_point(None)?.remove_if_old() }
+    };
+    loop {
+        tokio::time::sleep(Duration::from_secs(3600)).await;
+        if let Err(problem) = clear().await {
+            tracing::warn!("an old patch's files stay: {problem}");
+        }
+    }
+}

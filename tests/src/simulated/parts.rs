@@ -129,7 +129,12 @@ impl Services for SimulatedMachine {
     }
 
     async fn daemons(&self) -> Result<Vec<Daemon>> {
-        Ok(vec![Daemon { unit: "ssh.service".into(), has_failed: false, is_stale: self.parts().has_stale_service }])
+        Ok(vec![Daemon {
+            unit: "ssh.service".into(),
+            has_failed: false,
+            refuses_restart: false,
+            is_stale: self.parts().has_stale_service,
+        }])
     }
 
     async fn restart_by_name(&self, _: &str) -> Result<()> {

@@ -65,8 +65,8 @@ impl Patcher for SimulatedMachine {
         Ok(all)
     }
 
-    async fn sizes(&self, _: &[PackageChange]) -> Result<(u64, u64)> {
-        Ok((0, 0))
+    async fn sizes(&self, changes: &[PackageChange]) -> Result<(u64, u64)> {
+        self.simulate(changes).await.map(|_| (1, 1))
     }
 
     async fn download(&self, _: &[PackageChange], _: &Path) -> Result<()> {

@@ -16,8 +16,10 @@ fn few(nodes: &[&str]) -> String {
 fn remarks(node: &str, found: &OsUpdates) -> Vec<String> {
     let stale = (!found.stale_services.is_empty())
         .then(|| format!("these run replaced code: {}", found.stale_services.join(", ")));
-    let unmarked =
-        found.security_updates().is_none().then(|| "no repository says which updates are security fixes".into());
+    let unmarked = found
+        .security_updates()
+        .is_none()
+        .then(|| "its repositories do not say which updates are security fixes".into());
     let reboot = match found.reboot.answer {
         RebootAnswer::NotRequired => None,
         RebootAnswer::Required => Some(format!("a reboot is due: {}", found.reboot.reason)),

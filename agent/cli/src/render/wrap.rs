@@ -49,12 +49,14 @@ pub fn cells(header: &[&str], rows: &mut [Vec<String>], width: usize) {
     };
     let count = rows.iter().map(Vec::len).max().unwrap_or(0);
     let mut widths: Vec<_> = (0..count).map(|at| (widest(at, '\n'), widest(at, ' ').max(NARROWEST))).collect();
+    // A hash in the last column would otherwise have the terminal break every row.
+    widths.last_mut().into_iter().for_each(|(_, least)| *least = (*least).min(NARROWEST * 2));
     while widths.iter().map(|(width, _)| width + 2).sum::<usize>() > width + 2 {
         let Some((width, _)) = widths.iter_mut().filter(|(width, least)| width > least).max() else { break };
         *width -= 1;
     }
     for (cell, (width, _)) in rows.iter_mut().flat_map(|row| row.iter_mut().zip(&widths)) {
-        *cell = textwrap::fill(cell, options(*width));
+        *cell = textwrap::fill(cell, options(*width).break_words(true));
     }
 }
 

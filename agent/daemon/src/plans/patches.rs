@@ -2,8 +2,9 @@
 
 use nodeagent_engine::PlanBuilder;
 use nodeagent_host::{
-    files, kubelet,
+    boot, files, kubelet,
     patches::{self, Stage},
+    settings::Transition,
 };
 use nodeagent_proto::{Patching, Plan, Problem, RebootAnswer, Rebooting, Result};
 
@@ -11,9 +12,11 @@ use super::{Planner, packages::undo_changes};
 use crate::{
     patching,
     steps::{
+        configure::RestoreSettings,
         control_plane::AwaitControlPlane,
         etcd::CheckQuorum,
         patches::{CheckPatched, CheckReach, InstallPatches, RestartServices, RestorePatches, StagePatches},
+        reboot::RebootAgain,
     },
 };
 
@@ -72,9 +75,9 @@ impl Planner<'_> {
     pub(super) async fn activate(&self, reboot: Rebooting, patch: Option<&str>) -> Result<Plan> {
         let host = self.host;
         let transaction = patch.map(|name| self.state.patch_point(Some(name))?.read()).transpose()?.flatten();
-        let has_kernel = transaction
-            .as_ref()
-            .is_some_and(|it| it.stage == Stage::Installed && it.choice.changes.iter().any(patches::is_kernel));
+        let installed = transaction.as_ref().filter(|it| it.stage == Stage::Installed);
+        let (is_patched, has_kernel) =
+            (installed.is_some(), installed.is_some_and(|it| it.choice.changes.iter().any(patches::is_kernel)));
         let (ran, daemons) = (transaction.map(|it| it.services).unwrap_or_default(), host.services.daemons().await?);
         let need = patching::reboot_need(host, &daemons).await;
         let reboots = match reboot {
@@ -97,13 +100,33 @@ impl Planner<'_> {
             if self.reaches_etcd() {
                 plan.then(CheckQuorum {});
             }
-            plan.then(RestartServices { units });
+            plan.then(RestartServices { units: units.clone() });
             if touches_pods && kubelet::is_control_plane(&host.paths) {
                 plan.then(AwaitControlPlane {});
             }
         }
+        let is_disrupted = !plan.steps.is_empty();
+        if is_disrupted {
+            self.keep_in_reach(&mut plan).await;
+        }
         if !ran.is_empty() {
             plan.then(CheckPatched { units: ran, new_kernel: has_kernel && reboots });
+        }
+        // What cuts the node off only now would keep its driver from asking for the undo.
+        let Some(name) = patch.filter(|_| is_disrupted) else { return Ok(plan) };
+        if is_patched {
+            undo_changes(&mut plan, RestorePatches { restore_point: name.into() });
+        }
+        if reboots
+            && Transition::read(&self.state.settings_point(patch)?)?
+                .is_some_and(|it| it.began.is_some() && it.undone.is_none())
+        {
+            undo_changes(&mut plan, RestoreSettings { restore_point: name.into() });
+        }
+        match (plan.undo.is_empty(), reboots) {
+            (true, _) => {}
+            (false, true) => undo_changes(&mut plan, RebootAgain { first_boot_id: boot::id(&host.paths) }),
+            (false, false) => undo_changes(&mut plan, RestartServices { units }),
         }
         Ok(plan)
     }

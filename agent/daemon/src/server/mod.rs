@@ -45,6 +45,7 @@ async fn run(host: Host, local: platform::LocalListener, stop: impl Future<Outpu
     let agent = Agent::start(host, config.limits);
     tokio::spawn(listen_locally(agent.clone(), local));
     tokio::spawn(crate::kubelet_base::watch(agent.clone()));
+    tokio::spawn(crate::patching::clear_old_downloads(agent.clone()));
     // Without a usable identity the port stays closed, but the node can still be repaired from its own console.
     if agent.trust.current().is_some() {
         open_port(&agent, &config).await?;

@@ -99,6 +99,7 @@ actions!(Machine:
     provision::InstallRelease,
     provision::WriteUnit,
     reboot::Reboot,
+    reboot::RebootAgain,
     remedies::RepairPackages,
     remedies::Hold,
     remedies::EnableSysctl,

@@ -100,7 +100,6 @@ impl Action for RestorePatches {
     async fn run(&self, Machine { host, state, .. }: &Machine, notes: &Notes) -> StepResult {
         let point = state.patch_point(Some(&self.restore_point))?;
         let undone = point.restore(host.packages.patcher()?, &host.running_kernel(), &|text| notes.say(text)).await?;
-        // A node whose packages are half installed is not one to return to service.
         host.packages.check().await.map_err(|problem| problem.during(undone.to_string()))?;
         Ok(json!(undone))
     }
@@ -128,7 +127,12 @@ impl Action for RestartServices {
     }
 
     async fn run(&self, Machine { host, .. }: &Machine, notes: &Notes) -> StepResult {
-        for unit in &self.units {
+        // One that someone has stopped meanwhile stays so.
+        let there = host.services.daemons().await?;
+        let is_there = |unit: &&String| {
+            there.iter().any(|it| it.unit == **unit) || unit.starts_with("kubelet.") || unit.starts_with("containerd.")
+        };
+        for unit in self.units.iter().filter(is_there) {
             match &**unit {
                 "containerd.service" => start_runtime(host, ServiceAction::Restart, notes).await,
                 "kubelet.service" => start_kubelet(host, ServiceAction::Restart, notes).await,

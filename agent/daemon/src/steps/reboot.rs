@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use nodeagent_engine::{Action, Notes, StepResult, Stop};
-use nodeagent_host::boot;
+use nodeagent_host::{boot, files};
 use nodeagent_proto::{Effect, Problem};
 use serde::{Deserialize, Serialize};
 
@@ -44,5 +44,39 @@ impl Action for Reboot {
             }
         }
         DONE
+    }
+}
+
+/// Ends the boot in which an undo has run, whose id no plan can know.
+#[derive(Serialize, Deserialize)]
+pub struct RebootAgain {
+    /// While this one lasts, nothing new has come into use.
+    pub first_boot_id: String,
+}
+
+impl Action for RebootAgain {
+    type Context = Machine;
+    const NAME: &'static str = "reboot-again";
+
+    fn summary(&self) -> String {
+        "Reboot into what was put back".into()
+    }
+
+    fn effect(&self) -> Effect {
+        Effect::Destroys
+    }
+
+    fn deadline(&self) -> Duration {
+        MINUTE * 30
+    }
+
+    async fn run(&self, machine: &Machine, notes: &Notes) -> StepResult {
+        let file = machine.state.work().join(format!("boot-after-{}", self.first_boot_id));
+        let boot_id = files::read_text(&file)?.unwrap_or_else(|| boot::id(&machine.host.paths));
+        if boot_id == self.first_boot_id {
+            return DONE;
+        }
+        files::write(&file, &boot_id, 0o600)?;
+        Reboot { boot_id }.run(machine, notes).await
     }
 }

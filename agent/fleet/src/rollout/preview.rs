@@ -269,24 +269,24 @@ impl Planned {
         let look = async |this: &Self| {
             ask_each(&this.rollout.targets, async |target| this.preview_node(target, shared).await).await
         };
-        let is_fixed = self.rollout.count(|stage| stage == NodePhase::Done || stage.is_busy()) > 0
-            && self.rollout.header.patches.is_some();
+        let is_fixed =
+            self.rollout.count(|stage| matches!(stage, NodePhase::Done | NodePhase::Failed) || stage.is_busy()) > 0
+                && self.rollout.header.patches.is_some();
         if is_fixed || self.rollout.header.work.kind.patch_mut().is_none() {
             return look(self).await;
         }
         self.rollout.header.patches = None;
         let (found, mut all) = (look(self).await, PatchSet::default());
         let each = std::mem::take(&mut *lock(&shared.patches));
-        let disagreeing = self
-            .rollout
-            .targets
-            .iter()
-            .filter_map(|target| each.get(&target.name))
-            .filter(|own| !all.merge(own))
-            .count();
+        self.rollout.targets.iter().filter_map(|target| each.get(&target.name)).for_each(|own| all.merge(own));
+        // One that wants less may have a mirror that lags.
+        let has_all = |own: &PatchSet| own.0.iter().all(|(platform, changes)| all.0.get(platform) == Some(changes));
+        let asked = found.iter().filter(|(_, plan)| plan.is_some());
+        let agree =
+            each.is_empty() || asked.map(|(target, _)| each.get(&target.name)).all(|own| own.is_some_and(has_all));
         self.whole.require(all.check());
         self.rollout.header.patches = Some(all);
-        if disagreeing == 0 { found } else { look(self).await }
+        if agree { found } else { look(self).await }
     }
 
     fn remark_on_absences(&mut self, nodes: &HashMap<String, Summary>) {

@@ -92,27 +92,56 @@ impl Chooser<'_> {
     }
 }
 
+/// The rollout's updates of what this node has too, and does not list as pending. It must not pass for patched because
+/// its mirror lags.
+async fn not_pending(patcher: &dyn Patcher, updates: &[Update], fixed: &[PackageChange]) -> Result<Vec<String>> {
+    let (installed, mut pinned) = (patcher.all_installed().await?, Vec::new());
+    let has = |change: &PackageChange| installed.iter().rfind(|has| has.name == change.name);
+    for change in fixed.iter().filter(|it| it.to.is_some() && !updates.iter().any(|update| update.name == it.name)) {
+        if !has(change).is_some_and(|has| Some(&has.version) == change.from.as_ref() && !has.held) {
+            continue;
+        }
+        if patcher.sizes(std::slice::from_ref(change)).await.is_ok_and(|(download, _)| download > 0) {
+            pinned.push(format!("{change}: the node's own preferences keep it back"));
+        } else {
+            let detail = format!("other nodes get {change}, which this node's repositories do not offer");
+            return Err(Problem::blocked(detail, "wait for its mirror, or patch it apart from them"));
+        }
+    }
+    Ok(pinned)
+}
+
 /// With `fixed`, it is exactly those versions or an error.
 pub async fn choose(patcher: &dyn Patcher, all_updates: bool, fixed: Option<&[PackageChange]>) -> Result<Choice> {
     let Pending { updates, marks_security } = patcher.pending().await?;
     if !all_updates && !marks_security && updates.iter().any(|update| !update.held) {
         return Err(Problem::blocked(
-            "updates are pending, and no repository of this node says which are security fixes",
+            "updates are pending, and this node's repositories do not say which are security fixes",
             "add --all-updates, or give the node its distribution's security repository",
         ));
     }
-    let (mut choice, mut wanted) = (Choice { fixed: fixed.map(digest), ..Choice::default() }, Vec::new());
+    let mut choice = Choice { fixed: fixed.map(digest), ..Choice::default() };
+    let (mut wanted, mut others) = (Vec::new(), Vec::new());
+    if let Some(fixed) = fixed {
+        choice.left_out = not_pending(patcher, &updates, fixed).await?;
+    }
     for update in &updates {
         let (offered, is_asked_for) = (as_offered(update), all_updates || update.security);
         match fixed.map_or(Some(offered.clone()), |fixed| as_fixed(&offered, fixed)) {
             _ if update.held => choice.left_out.extend(update.security.then(|| format!("{offered}: it is held"))),
             Some(change) if all_updates || change.security => wanted.push(change),
-            _ => choice
-                .left_out
-                .extend(is_asked_for.then(|| format!("{offered}: it is not among the rollout's versions"))),
+            _ if is_asked_for => others.push(offered),
+            _ => {}
         }
     }
-    Chooser { patcher, updates: &updates, fixed }.as_many_as_can_be(wanted, &mut choice).await?;
+    let chooser = Chooser { patcher, updates: &updates, fixed };
+    chooser.as_many_as_can_be(wanted, &mut choice).await?;
+    for (at, other) in others.iter().enumerate() {
+        // Asking takes dnf a second, so only the first few get their own reason.
+        let why = if at < 5 { chooser.simulate(std::slice::from_ref(other)).await.err() } else { None };
+        let why = why.map_or("it is not among the rollout's versions".into(), |problem| problem.detail);
+        choice.left_out.push(format!("{other}: {why}"));
+    }
     let is_unplanned =
         |change: &&PackageChange| change.to.is_none() && fixed.is_some_and(|all| as_fixed(change, all).is_none());
     match choice.changes.iter().find(is_unplanned) {

@@ -20,7 +20,7 @@ use crate::{Paths, Say, files, pattern};
 #[derive(Default)]
 pub struct Pending {
     pub updates: Vec<Update>,
-    /// Whether any repository says which are security fixes.
+    /// Whether the distribution's repositories say which are security fixes.
     pub marks_security: bool,
 }
 

@@ -61,6 +61,16 @@ fn is_of_kernel(change: &PackageChange, release: &str) -> bool {
         && ((change.from.is_none() && change.name.ends_with(release)) || change.to.as_ref().is_some_and(by_version))
 }
 
+fn is_beside_kernel(change: &PackageChange) -> bool {
+    change.name.starts_with("linux-") || change.name.starts_with("kernel")
+}
+
+/// rpm knows no half-installed state: a transaction that died leaves both versions listed.
+fn is_torn(change: &PackageChange, installed: &[Package]) -> bool {
+    let own: Vec<_> = installed.iter().filter(|has| has.name == change.name).collect();
+    own.iter().any(|has| !has.intact) || (own.len() > 1 && !is_beside_kernel(change))
+}
+
 pub struct Point(pub PathBuf);
 
 impl Point {
@@ -158,19 +168,18 @@ impl Point {
             return Ok(Undone::default());
         };
         let (changes, not_kept) = (transaction.choice.changes.clone(), transaction.not_kept.clone());
+        let runs_new_kernel = changes.iter().any(|change| is_of_kernel(change, running_kernel));
         let obstacle = |change: &PackageChange, installed: &[Package]| {
             let own: Vec<_> = installed.iter().filter(|has| has.name == change.name).collect();
             let is_ours =
                 |has: &&Package| [&change.from, &change.to].iter().any(|it| it.as_ref() == Some(&has.version));
-            match () {
-                () if is_of_kernel(change, running_kernel) => Some("that kernel runs"),
-                () if change.to.is_some() && !own.is_empty() && !own.iter().any(is_ours) => {
-                    Some("it has been changed since")
-                }
-                () if own.iter().any(|has| has.held) => Some("it has been held since"),
-                () if not_kept.contains(&change.name) => Some("its earlier version could not be kept"),
-                () => None,
-            }
+            let obstacles = [
+                (runs_new_kernel && is_beside_kernel(change), "the new kernel runs"),
+                (change.to.is_some() && !own.is_empty() && !own.iter().any(is_ours), "it has been changed since"),
+                (own.iter().any(|has| has.held), "it has been held since"),
+                (not_kept.contains(&change.name), "its earlier version could not be kept"),
+            ];
+            obstacles.into_iter().find_map(|(holds, why)| holds.then_some(why))
         };
         let mut failure = None;
         if transaction.stage != Stage::Restored {
@@ -186,12 +195,12 @@ impl Point {
         }
         let (installed, mut undone) = (patcher.all_installed().await?, Undone::default());
         for change in &changes {
-            let is_whole = installed.iter().all(|has| has.name != change.name || has.intact);
-            let why = obstacle(change, &installed).unwrap_or(if is_whole {
-                "the package manager failed"
-            } else {
-                "it is half installed"
-            });
+            let why = match obstacle(change, &installed) {
+                _ if is_torn(change, &installed) => "it is half installed",
+                Some(why) => why,
+                None if failure.is_some() => "the package manager failed",
+                None => "a package that stays needs it",
+            };
             match (is_undone(change, &installed), &change.from) {
                 (true, Some(from)) => undone.put_back.push(format!("{} {from}", change.name)),
                 (true, None) => undone.put_back.push(format!("{} (removed again)", change.name)),
@@ -199,7 +208,22 @@ impl Point {
                 (false, _) => undone.not_put_back.push(format!("{change} ({why})")),
             }
         }
-        undone.not_put_back.extend(failure.map(|problem| format!("the undo ended with: {problem}")));
-        Ok(undone)
+        // A node in that state is not one to return to service.
+        let torn = changes.iter().find(|change| is_torn(change, &installed));
+        match failure.or(torn.map(|change| Problem::failed(format!("{} is half installed", change.name)))) {
+            Some(problem) => {
+                Err(problem.during(undone.to_string()).remedy("repair its packages by hand, then run the same command"))
+            }
+            None => Ok(undone),
+        }
+    }
+
+    /// The earlier packages can take gigabytes. Downloads last longer, since a rollout may wait for its windows.
+    pub fn remove_if_old(&self) -> Result<()> {
+        let is_old = |it: Transaction| {
+            let days = Timestamp::now().duration_since(it.since).as_hours() / 24;
+            matches!((it.stage, days), (Stage::Installed | Stage::Restored, 7..) | (Stage::Staged, 30..))
+        };
+        if self.read()?.is_some_and(is_old) { files::remove(&self.0) } else { Ok(()) }
     }
 }

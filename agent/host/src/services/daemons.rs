@@ -15,12 +15,20 @@ pub async fn list(bus: Bus) -> Result<Vec<Daemon>> {
     let states = ["running", "failed", "auto-restart"];
     let units = bus.manager.list_units_by_patterns(&states, &["*.service"]).await.context("listing services")?;
     let mut found = Vec::new();
-    // A getty holds nothing but someone's login.
-    for (unit, _, _, _, state, ..) in units.into_iter().filter(|it| !pattern("^nodeagent|getty").is_match(&it.0)) {
-        let pid: u32 = bus.properties(&unit).await?.take("MainPID");
+    // A getty or a connection's unit holds someone's login, and a transient one their work.
+    for (unit, _, _, _, state, ..) in units.into_iter().filter(|it| !pattern(r"^nodeagent|getty|@\d+-").is_match(&it.0))
+    {
+        let mut properties = bus.properties(&unit).await?;
+        if properties.take("Transient") {
+            continue;
+        }
+        let pid: u32 = properties.take("MainPID");
         let maps = std::fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
         found.push(Daemon {
             unit,
+            refuses_restart: properties.take("RefuseManualStop")
+                || properties.take("RefuseManualStart")
+                || properties.take::<String>("Type") == "oneshot",
             has_failed: state != "running",
             is_stale: has_replaced_code(&String::from_utf8_lossy(&maps)),
         });

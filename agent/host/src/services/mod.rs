@@ -144,6 +144,7 @@ pub trait OwnService: Send + Sync {
 pub struct Daemon {
     pub unit: String,
     pub has_failed: bool,
+    pub refuses_restart: bool,
     /// It runs a program or library that has since been replaced.
     pub is_stale: bool,
 }
@@ -151,8 +152,8 @@ pub struct Daemon {
 impl Daemon {
     /// Restarting these would cut off the network, storage, logins or systemd's own bus, so only a reboot renews them.
     pub fn needs_reboot(&self) -> bool {
-        let units = r"^(dbus(-broker)?|systemd-(logind|networkd)|NetworkManager|network(ing)?|ifup@.*|openvswitch.*|ovs.*|iscsid|multipathd|auditd|docker|firewalld|user@.*)\.service$";
-        self.is_stale && crate::pattern(units).is_match(&self.unit)
+        let units = r"^(dbus(-broker)?|systemd-(logind|networkd)|NetworkManager|network(ing)?|ifup@.*|openvswitch.*|ovs.*|iscsid|multipathd|auditd|docker|firewalld|nftables|user@.*|dhcpcd.*|wpa_supplicant.*|openvpn.*|wg-quick@.*|strongswan.*|ipsec|frr|bird.*|keepalived|libvirtd)\.service$";
+        self.is_stale && (self.refuses_restart || crate::pattern(units).is_match(&self.unit))
     }
 }
 

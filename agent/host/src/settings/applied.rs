@@ -21,16 +21,16 @@ pub struct Applied {
     /// Set while containerd's `config_path` is our doing: whether it had been there, and empty.
     pub(super) config_path: Option<bool>,
     pub(super) components: BTreeMap<String, Component>,
-    /// Those that were added to the apiserver's certificate.
+    /// Those in the apiserver's certificate that came from kubeadm-config.
     pub(super) names: BTreeSet<String>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(super) struct Component {
-    /// By name, each flag as it was before.
-    pub flags: BTreeMap<String, Vec<String>>,
-    /// By the manifest's list, the names of the entries that were added.
+    /// The names of the flags that came from kubeadm-config, and so go when they leave it.
+    pub flags: BTreeSet<String>,
+    /// The same for entries, by the manifest's list.
     pub entries: BTreeMap<String, BTreeSet<String>>,
 }
 

@@ -8,14 +8,14 @@ use serde_json::{Value, json};
 
 use super::{
     Draft,
-    applied::Component,
+    applied::{Applied, Component},
     manifest_text::{Manifest, VOLUMES},
     text_of,
 };
 use crate::{
-    certificates,
+    Paths, certificates,
     control_plane::{self, StaticPod, is_patched, lines_gained, lines_lost},
-    pattern, static_pods,
+    files, pattern, static_pods,
 };
 
 const SECTIONS: [(&str, &str); 4] = [
@@ -68,13 +68,45 @@ fn unusual_layout(component: &str) -> Problem {
     )
 }
 
+/// The names that the apiserver's certificate has, and those that the configuration lists.
+fn names(paths: &Paths, config: &Value) -> Result<Option<(BTreeSet<String>, BTreeSet<String>)>> {
+    let plainly = |name: &str| name.parse::<std::net::IpAddr>().map_or(name.to_lowercase(), |ip| ip.to_string());
+    let listed = config["apiServer"]["certSANs"].as_array().into_iter().flatten().filter_map(Value::as_str);
+    let certificate = certificates::read(paths, &paths.pki().join("apiserver.crt"))?;
+    Ok(certificate.map(|found| (found.addresses.iter().map(|it| plainly(it)).collect(), listed.map(plainly).collect())))
+}
+
+/// Notes what the static pods have of kubeadm-config while that still lists it. Later it would look like a hand edit.
+pub fn learn_origins(paths: &Paths, config: &Value) -> Result<()> {
+    let mut applied = Applied::read(paths)?;
+    for (component, section) in SECTIONS {
+        let Some(manifest) = text_of(&control_plane::manifest(paths, component))?.and_then(Manifest::parse) else {
+            continue;
+        };
+        let (section, ours) =
+            (config.pointer(section).unwrap_or(&Value::Null), applied.components.entry(component.into()).or_default());
+        let now = by_name(manifest.items("command").iter().filter_map(Value::as_str));
+        ours.flags.extend(static_pods::extra_flags(section).iter().map(|flag| name_of(flag).into()));
+        ours.flags.retain(|name| now.contains_key(name));
+        for (list, wanted) in entries(section) {
+            let (now, known) = (manifest.items(list), ours.entries.entry(list.into()).or_default());
+            known.extend(wanted.iter().filter_map(|it| it["name"].as_str().map(str::to_owned)));
+            known.retain(|name| now.iter().any(|it| it["name"] == **name));
+        }
+    }
+    if let Some((has, listed)) = names(paths, config)? {
+        applied.names = &(&applied.names | &listed) & &has;
+    }
+    files::write(&paths.applied_settings(), applied.to_json(), 0o600)
+}
+
 impl Draft<'_> {
     /// `diff` is kubeadm's, between the manifests and what it would write.
     fn plan_flags(
         &mut self,
         component: &str,
         section: &Value,
-        diff: &str,
+        diff: Option<&str>,
         manifest: &mut Manifest,
         ours: &mut Component,
     ) -> Result<()> {
@@ -84,16 +116,26 @@ impl Draft<'_> {
         let of_component = |lines: Vec<String>| {
             by_name(lines.iter().filter_map(|line| line.strip_prefix(component)?.strip_prefix(".yaml: ")))
         };
-        let (lost, gained) = (of_component(lines_lost(diff)), of_component(lines_gained(diff)));
-        let names: BTreeSet<_> = extra.keys().chain(ours.flags.keys()).chain(lost.keys()).cloned().collect();
+        let (lost, gained) = (
+            of_component(diff.map(lines_lost).unwrap_or_default()),
+            of_component(diff.map(lines_gained).unwrap_or_default()),
+        );
+        let names: BTreeSet<_> = extra.keys().chain(&ours.flags).chain(lost.keys()).cloned().collect();
+        ours.flags.extend(extra.keys().cloned());
         for name in names {
             let has = now.get(&name).cloned().unwrap_or_default();
-            let wanted = match (extra.get(&name), ours.flags.get(&name)) {
+            let wanted = match extra.get(&name) {
                 _ if has.iter().any(|flag| is_patched(paths, &format!("{component}.yaml: {flag}"))) => continue,
-                (Some(wanted), _) => wanted.clone(),
-                (None, Some(_)) => ours.flags.remove(&name).unwrap_or_default(),
-                (None, None) if self.wanted.discard_manifest_edits => gained.get(&name).cloned().unwrap_or_default(),
-                (None, None) => {
+                Some(wanted) => wanted.clone(),
+                // Only kubeadm knows its own value, and --authorization-mode with none allows everything.
+                None if diff.is_none() => continue,
+                None if ours.flags.remove(&name) || self.wanted.discard_manifest_edits => {
+                    match lost.contains_key(&name) {
+                        true => gained.get(&name).cloned().unwrap_or_default(),
+                        false => continue,
+                    }
+                }
+                None => {
                     self.drift
                         .local
                         .push(format!("{component} {name}={} (--discard-manifest-edits drops it)", show(&has)));
@@ -113,9 +155,6 @@ impl Draft<'_> {
                 self.drift.warnings.push(
                     "What an apiserver writes with a key can be read only by apiservers that have that key".into(),
                 );
-            }
-            if extra.contains_key(&name) {
-                ours.flags.entry(name.clone()).or_insert(has.clone());
             }
             self.differs(format!("{component} {name}"), show(&has), show(&wanted), Disruption::Restart);
             let new: Vec<_> = wanted.into_iter().map(Value::String).collect();
@@ -142,7 +181,7 @@ impl Draft<'_> {
                     [&now, &wanted].map(|all| all.iter().filter(|it| it["name"] == *name).cloned().collect::<Vec<_>>());
                 if wants.is_empty() {
                     added.remove(&name);
-                } else if has.is_empty() {
+                } else {
                     added.insert(name.clone());
                 }
                 if has != wants {
@@ -161,13 +200,9 @@ impl Draft<'_> {
     /// A name that is in the certificate for any other reason stays.
     fn plan_names(&mut self, config: &Value) -> Result<()> {
         let paths = &self.host.paths;
-        let Some(certificate) = certificates::read(paths, &paths.pki().join("apiserver.crt"))? else { return Ok(()) };
-        let plainly = |name: &str| name.parse::<std::net::IpAddr>().map_or(name.to_lowercase(), |ip| ip.to_string());
-        let listed = config["apiServer"]["certSANs"].as_array().into_iter().flatten().filter_map(Value::as_str);
-        let (has, listed): (BTreeSet<_>, BTreeSet<_>) =
-            (certificate.addresses.iter().map(|it| plainly(it)).collect(), listed.map(plainly).collect());
+        let Some((has, listed)) = names(paths, config)? else { return Ok(()) };
         let (new, gone) = (&listed - &has, &(&self.applied.names - &listed) & &has);
-        self.applied.names = &(&self.applied.names & &listed) | &new;
+        self.applied.names = listed;
         for name in &new | &gone {
             let (from, to) = if new.contains(&name) { ("not named", "named") } else { ("named", "not named") };
             // The apiserver watches its certificate.
@@ -198,7 +233,9 @@ impl Draft<'_> {
             _ => Err(Problem::failed("kubeadm is not of the apiserver's minor")),
         };
         self.drift.warnings.extend(
-            diff.as_ref().err().map(|problem| format!("Hand edits of the static pods are not listed: {problem}")),
+            diff.as_ref()
+                .err()
+                .map(|problem| format!("Flags that kubeadm-config does not have are left as they are: {problem}")),
         );
         for (component, section) in SECTIONS {
             let file = control_plane::manifest(paths, component);
@@ -206,7 +243,7 @@ impl Draft<'_> {
             let mut manifest = Manifest::parse(text.clone()).ok_or_else(|| unusual_layout(component))?;
             let section = config.pointer(section).unwrap_or(&Value::Null);
             let mut ours = self.applied.components.remove(component).unwrap_or_default();
-            self.plan_flags(component, section, diff.as_deref().unwrap_or_default(), &mut manifest, &mut ours)?;
+            self.plan_flags(component, section, diff.as_deref().ok(), &mut manifest, &mut ours)?;
             self.plan_entries(component, section, &mut manifest, &mut ours)?;
             self.applied.components.insert(component.into(), ours);
             if manifest.text != text {

@@ -20,6 +20,8 @@ const ONE_WAY: [(&str, &str); 4] = [
 const OF_MODULES: [(&str, &str); 3] =
     [("net.netfilter.nf_conntrack", "nf_conntrack"), ("net.bridge.", "br_netfilter"), ("net.ipv4.vs.", "ip_vs")];
 
+const OF_KUBE_PROXY: [&str; 3] = ["max", "tcp_timeout_established", "tcp_timeout_close_wait"];
+
 pub fn same(one: &str, other: &str) -> bool {
     one.split_whitespace().eq(other.split_whitespace())
 }
@@ -104,7 +106,15 @@ impl Draft<'_> {
                 format!("sysctls.{key} is overridden at boot by {}", file.display()),
                 "take it out of one of the two",
             ),
+            (_, None, _) => {
+                self.drift.warnings.push(format!("sysctls.{key} cannot be checked before the modules are loaded"))
+            }
             _ => {}
+        }
+        if OF_KUBE_PROXY.contains(&key.trim_start_matches("net.netfilter.nf_conntrack_")) {
+            self.drift
+                .warnings
+                .push(format!("kube-proxy sets {key} as it starts, unless its `conntrack` settings are 0"));
         }
     }
 

@@ -176,6 +176,9 @@ impl Draft<'_> {
             }
             return Ok(());
         }
+        if pool.is_empty() && !paths.kubeconfig().exists() {
+            return Ok(());
+        }
         let unjoined = || {
             Problem::blocked("this machine has not joined a cluster", "`nodeagent add` gives it its pool's settings")
         };

@@ -12,6 +12,7 @@ mod transition;
 use std::path::Path;
 
 pub use applied::Applied;
+pub use control_plane::learn_origins;
 use nodeagent_proto::{Context, Difference, Disruption, Drift, Problem, Result, Unit, Wanted};
 pub(crate) use registries::is_ours as is_our_registry;
 pub use transition::Transition;

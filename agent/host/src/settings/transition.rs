@@ -29,6 +29,20 @@ impl FileChange {
         Ok(Self { path: paths.relative(file).into(), before: text_of(file)?, after, mode, is_state: false })
     }
 
+    /// How the names of the settings that it holds begin.
+    fn settings_in_it(&self) -> String {
+        let stem = self.path.file_stem().unwrap_or_default().to_string_lossy();
+        match &*files::name_of(self.path.parent().unwrap_or(&self.path)) {
+            "sysctl.d" => "sysctls.".into(),
+            "modules-load.d" => "modules.".into(),
+            "kubelet" => "kubelet.".into(),
+            "containerd" => "config_path".into(),
+            "manifests" => format!("{stem} "),
+            "pki" | "ssl" => "kube-apiserver certSANs".into(),
+            registry => format!("registries.{registry}"),
+        }
+    }
+
     fn put(&self, paths: &Paths, text: Option<&String>) -> Result<()> {
         let file = paths.join(&self.path);
         if text_of(&file)?.as_ref() == text {
@@ -121,7 +135,7 @@ impl Transition {
 
     /// What someone has changed since stays. The caller restarts what must be.
     pub async fn undo(&self, host: &Host) -> Result<Undone> {
-        let (paths, mut left) = (&host.paths, Vec::new());
+        let (paths, mut left, mut in_left_files) = (&host.paths, Vec::new(), Vec::new());
         if self.began.is_none() {
             return Ok(Undone::default());
         }
@@ -133,7 +147,10 @@ impl Transition {
                 (Some(now), Some(before), Some(after)) if file == paths.kubelet_config() => {
                     change.put(paths, Some(&revert_config(before, after, &now)))?;
                 }
-                _ => left.push(format!("{} (someone has changed it since)", paths.show(&file))),
+                _ => {
+                    left.push(format!("{} (someone has changed it since)", paths.show(&file)));
+                    in_left_files.push(change.settings_in_it());
+                }
             }
         }
         for SysctlChange { key, before, .. } in self.sysctls.iter().rev() {
@@ -146,7 +163,10 @@ impl Transition {
                 left.push(format!("modules.{module} (it is in use, and stays loaded until the next boot)"));
             }
         }
-        let is_left = |setting: &String| left.iter().any(|it| it.starts_with(&format!("{setting} ")));
+        let is_left = |setting: &String| {
+            left.iter().any(|it| it.starts_with(&format!("{setting} ")))
+                || in_left_files.iter().any(|start| setting.starts_with(start))
+        };
         let put_back = self.differences.iter().map(|it| it.setting.clone()).filter(|it| !is_left(it)).collect();
         Ok(Undone { put_back, not_put_back: left })
     }

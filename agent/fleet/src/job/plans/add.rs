@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::{Node, NodeSpec, Taint};
 use kube::{ResourceExt, api::PostParams};
 use nodeagent_proto::{
     Blueprint, Code, Disruption, Effect, Intent, NodeRole, OperationRequest, Plan, Problem, Rebooting, Result,
-    Severity, Status, System, Version, Wanted,
+    Settings, Severity, Status, System, Version, Wanted,
 };
 use serde::{Deserialize, Serialize};
 
@@ -153,6 +153,7 @@ impl Add {
         version: Version,
         model: &Model,
         blueprint: Blueprint,
+        settings: &Settings,
     ) -> Result<()> {
         let (agent, ignore_findings) = (draft.agent()?, self.ignore_findings.clone());
         try_creating(&draft.cluster, &draft.record.node).await?;
@@ -188,6 +189,18 @@ impl Add {
                 Operate::new("provision", "Give the machine its prerequisites", Effect::Changes, provision.reduced());
             steps.operate(Operate { ignore_findings: ignore_findings.clone(), secrets_from, ..step });
         }
+        if !settings.registries.is_empty() {
+            // A join pulls images.
+            let wanted =
+                Wanted { settings: Settings { kubelet: Default::default(), ..settings.clone() }, ..Wanted::default() };
+            let apply = upkeep::configure(wanted, &draft.record.id, Disruption::Drain, &ignore_findings);
+            steps.operate(Operate {
+                name: "mirrors".into(),
+                summary: "Give it its pool's registries".into(),
+                effect: Effect::Changes,
+                ..apply
+            });
+        }
         steps
             .operate(Operate::new("pin", format!("Install and hold Kubernetes {version}"), Effect::Changes, pin))
             .then(CreateNode {});
@@ -222,20 +235,24 @@ impl Add {
     }
 
     /// Those of the pools that its labels put it in. They can be checked only once it has a kubelet, and it is cordoned then.
-    async fn plan_settings(&self, draft: &mut Draft, steps: &mut Steps, system: &System) -> Result<()> {
+    async fn settings(&self, draft: &mut Draft, system: &System) -> Result<Settings> {
         let mut node = draft.record.node.clone();
         let architecture = system.architecture.replace("x86_64", "amd64").replace("aarch64", "arm64");
         let own = [("hostname", draft.name.clone()), ("os", "linux".into()), ("arch", architecture)];
         node.labels_mut().extend(own.map(|(key, value)| (format!("kubernetes.io/{key}"), value)));
         node.labels_mut().extend(self.control_plane.then(|| (CONTROL_PLANE.into(), String::new())));
-        let settings = match Pools::load(&draft.cluster).await {
+        match Pools::load(&draft.cluster).await {
+            _ if system.is_windows() => Ok(Settings::default()),
             Err(problem) if problem.code == Code::Forbidden => {
                 draft.plan().warnings.push(format!("It gets no pool's settings: {problem}"));
-                return Ok(());
+                Ok(Settings::default())
             }
-            pools => pools?.settings_of(&node)?,
-        };
-        if !settings.is_empty() && !system.is_windows() {
+            pools => pools?.settings_of(&node),
+        }
+    }
+
+    fn plan_settings(&self, settings: Settings, draft: &Draft, steps: &mut Steps) {
+        if !settings.is_empty() {
             let reboots =
                 settings.kubelet.keys().any(|key| nodeagent_proto::REBOOTING_KUBELET_SETTINGS.contains(&&**key));
             let (wanted, point) = (Wanted { settings, ..Wanted::default() }, draft.record.id.clone());
@@ -248,7 +265,6 @@ impl Add {
             }
             steps.then(ReadBack { restore_point: point, asks_kubelet: false });
         }
-        Ok(())
     }
 
     async fn check_fit_for_windows(&self, draft: &mut Draft) -> Result<()> {
@@ -324,6 +340,9 @@ impl Kind for Add {
         if !is_member {
             let node = self.node(&name);
             (draft.record.node, draft.record.before) = (essentials(&node), Summary::of(&node));
+        }
+        let settings = self.settings(draft, &host.system).await?;
+        if !is_member {
             draft.record.facts.pod_cidrs.clear();
             draft
                 .plan()
@@ -332,7 +351,7 @@ impl Kind for Add {
             if self.control_plane {
                 another_control_plane::check(draft, &model, &host.system).await?;
             }
-            self.plan_joining(draft, &mut steps, version, &model, blueprint).await?;
+            self.plan_joining(draft, &mut steps, version, &model, blueprint, &settings).await?;
         } else if self.control_plane {
             let discovery = token::discovery(&draft.cluster).await?;
             let join = Intent::JoinControlPlane { discovery, node_name: Some(name.clone()), neighbour: None };
@@ -343,7 +362,7 @@ impl Kind for Add {
                 join,
             ));
         }
-        self.plan_settings(draft, &mut steps, &host.system).await?;
+        self.plan_settings(settings, draft, &mut steps);
         let version = draft.record.before.kubelet_version.unwrap_or(version);
         steps.ending =
             Ending::Joined { version, model: Some(model.node).filter(|node| !node.is_empty()), sandbox_image };

@@ -156,17 +156,8 @@ impl Upkeep {
         Ok(())
     }
 
-    async fn plan_settings(
-        &self,
-        configure: &Configure,
-        point: &str,
-        draft: &mut Draft,
-        is_upgraded: bool,
-        due: &mut Due,
-    ) -> Result<()> {
-        let (mut wanted, overridden) = configure.wanted(&draft.cluster, &draft.node).await?;
-        // kubeadm writes the static pods afresh in an upgrade.
-        wanted.control_plane &= !is_upgraded;
+    async fn plan_settings(&self, configure: &Configure, point: &str, draft: &mut Draft, due: &mut Due) -> Result<()> {
+        let (wanted, overridden) = configure.wanted(&draft.cluster, &draft.node).await?;
         let agent = draft.agent()?;
         let drift = agent.drift(&wanted).await?;
         draft.plan().warnings.extend(overridden);
@@ -220,10 +211,10 @@ impl Upkeep {
             self.plan_patch(patch, point, draft, steps, &mut due).await?;
         }
         if let Some(configure) = &self.configure {
-            self.plan_settings(configure, point, draft, is_upgraded, &mut due).await?;
+            self.plan_settings(configure, point, draft, &mut due).await?;
         }
         let needs = due.settings.as_ref().map(|(_, needs)| *needs);
-        let (must_reboot, patched) = (needs == Some(Disruption::Reboot), self.patch.as_ref().map(|_| &**point));
+        let (must_reboot, patched) = (needs == Some(Disruption::Reboot), Some(&**point));
         let may_reboot = !self.no_reboot && (must_reboot || due.activates);
         if may_reboot {
             self.check_can_reboot(draft).await?;

@@ -15,6 +15,7 @@ use super::{
     daemon_pods::{DaemonPods, Lack},
     on_host::verdict,
     probe::{Probe, Probed},
+    read_back::ReadBack,
     runs::Runs,
     static_pods::StaticPods,
 };
@@ -265,8 +266,11 @@ impl Action for Verify {
     }
 
     async fn run(&self, context: &JobContext, notes: &Notes) -> StepResult {
+        let record = context.record.get().await;
+        let has_new_settings = record.step::<ReadBack>().is_some() && record.progress().problem.is_none();
         match self.judge(context, notes).await? {
             Verdict::Verified => DONE,
+            Verdict::NoRoom(problem) if has_new_settings => Err(problem.remedy("leave more room for pods").into()),
             // An undo could not be verified either.
             Verdict::NotAdmitted(problem) | Verdict::NoRoom(problem) => Err(Stop::Interrupted(problem)),
         }

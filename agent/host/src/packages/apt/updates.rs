@@ -205,19 +205,27 @@ impl Patcher for Apt {
             mend(&debs(&work.changes.iter().filter(is_torn).collect::<Vec<_>>()), say).await?;
             installed = self.all_installed().await?;
         }
-        let due: Vec<_> = work.changes.iter().filter(|change| !is_made(change, &installed)).collect();
-        let removals: Vec<_> =
-            due.iter().filter(|change| change.to.is_none()).map(|change| format!("{}-", change.name)).collect();
-        let install =
-            || from_files().args(work.is_undo.then_some("--allow-downgrades")).args(debs(&due)).args(&removals);
+        let mut due: Vec<_> = work.changes.iter().filter(|change| !is_made(change, &installed)).collect();
+        let command = |due: &[&PackageChange]| {
+            let removals = due.iter().filter(|change| change.to.is_none()).map(|change| format!("{}-", change.name));
+            from_files().args(work.is_undo.then_some("--allow-downgrades")).args(debs(due)).args(removals)
+        };
+        let unplanned = async |due: &[&PackageChange]| {
+            let foreseen = simulate(command(due)).await?;
+            Ok::<_, Problem>(foreseen.into_iter().find(|it| !work.changes.iter().any(|own| own.name == it.name)))
+        };
+        let removes = due.iter().any(|change| change.to.is_none());
+        // What an undo must leave, such as the running kernel, may need what came with it.
+        if removes && work.is_undo && unplanned(&due).await != Ok(None) {
+            due.retain(|change| change.to.is_some());
+        }
         if !due.is_empty() {
-            let foreseen = if removals.is_empty() { Vec::new() } else { simulate(install()).await? };
-            if let Some(more) = foreseen.iter().find(|change| !work.changes.iter().any(|own| own.name == change.name)) {
+            if removes && let Some(more) = unplanned(&due).await? {
                 return Err(Problem::failed(format!("apt would also change {more}")));
             }
             say(&format!("installing {}", due.iter().map(|change| &*change.name).collect::<Vec<_>>().join(", ")));
             let settings = KEEP_CONFIGURATION.map(|flag| format!("Dpkg::Options::={flag}"));
-            let install = with_settings(install(), settings).args(removals.is_empty().then_some("--no-remove"));
+            let install = with_settings(command(&due), settings).args((!removes).then_some("--no-remove"));
             let install = with_settings(install, ["DPkg::Lock::Timeout=300", "Dpkg::Use-Pty=0"]);
             dpkg::LOCK.run(install.limit(3000), say).await?;
         }

@@ -127,10 +127,15 @@ impl Scratch {
         Ok(Self { flags: &[], settings, ..own })
     }
 
-    /// CentOS Stream and some mirrors publish none.
-    pub fn has_advisories(&self) -> bool {
-        let lists = walkdir::WalkDir::new(self.paths.agent_cache().join("updates")).into_iter().flatten();
-        lists.map(|entry| files::name_of(entry.path())).any(|name| name.contains("updateinfo.xml"))
+    /// The repositories that have advisories. CentOS Stream's and some mirrors do not. dnf keeps each under `ID-HASH`.
+    pub fn with_advisories(&self) -> Vec<String> {
+        let top = self.paths.agent_cache().join("updates");
+        let repository = |entry: walkdir::DirEntry| {
+            let dir =
+                entry.path().ancestors().nth(2).filter(|_| files::name_of(entry.path()).contains("updateinfo.xml"))?;
+            files::name_of(dir).rsplit_once('-').map(|(id, _)| id.to_owned())
+        };
+        walkdir::WalkDir::new(top).into_iter().flatten().filter_map(repository).collect()
     }
 
     pub fn command(&self, arguments: &[&str]) -> Command {

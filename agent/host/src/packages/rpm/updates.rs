@@ -137,11 +137,12 @@ impl Rpm {
         let leaving = work.changes.iter().filter(goes).filter_map(|it| Some((&it.name, it.from.as_ref()?)));
         let leaving: Vec<_> =
             leaving.filter(|(name, from)| has(name, from)).map(|(name, from)| spelling(name, from)).collect();
-        if leaving.is_empty() {
-            Ok(())
-        } else {
-            database::LOCK.run(Command::new("rpm", ["--erase"]).args(leaving).limit(1800), say).await
+        let erase = || Command::new("rpm", ["--erase"]).args(&leaving).limit(1800);
+        // After an undo, what stays may need them.
+        if leaving.is_empty() || (work.is_undo && !erase().arg("--test").output().await?.success) {
+            return Ok(());
         }
+        database::LOCK.run(erase(), say).await
     }
 
     async fn install_with_dnf(&self, work: &Installation<'_>, say: Say<'_>) -> Result<()> {
@@ -171,11 +172,23 @@ impl Patcher for Rpm {
         let (installed, _only_one) = (self.all_installed().await?, self.scratch_in_use.lock().await);
         let scratch = self.looking()?;
         let ask = async |flags: &[&str]| {
-            let query = ["repoquery", "--upgrades", "--latest-limit=1", "--queryformat=row %{name} %{arch} %{evr}\\n"];
+            let query = [
+                "repoquery",
+                "--upgrades",
+                "--latest-limit=1",
+                "--queryformat=row %{name} %{arch} %{evr} %{repoid} %{vendor}\\n",
+            ];
             scratch.command(&query).args(flags).run().await
         };
         let all = ask(self.flavour.past_holds()).await?;
-        let marks_security = scratch.has_advisories();
+        // EPEL's advisories say nothing of the distribution's own updates.
+        let vendor = Command::new("rpm", ["--query", "--queryformat=%{VENDOR}\\n", "--whatprovides", "system-release"]);
+        let (vendor, marked) = (vendor.output().await?.stdout, scratch.with_advisories());
+        let is_marked = |name: &String| {
+            rows(&all).any(|(it, _, rest)| it == *name && marked.iter().any(|id| rest.first() == Some(&&**id)))
+        };
+        let is_own = |rest: &[&str]| rest.len() > 1 && vendor.lines().any(|it| it == rest[1..].join(" "));
+        let marks_security = !marked.is_empty() && rows(&all).all(|(name, _, rest)| !is_own(&rest) || is_marked(&name));
         if rows(&all).next().is_none() {
             return Ok(Pending { updates: Vec::new(), marks_security });
         }
@@ -194,7 +207,10 @@ impl Patcher for Rpm {
                 name,
             })
         };
-        Ok(Pending { updates: rows(&all).filter_map(update).collect(), marks_security })
+        let mut updates: Vec<_> = rows(&all).filter_map(update).collect();
+        // Several repositories may have the same one.
+        updates.dedup();
+        Ok(Pending { updates, marks_security })
     }
 
     async fn all_installed(&self) -> Result<Vec<Package>> {
@@ -234,7 +250,8 @@ impl Patcher for Rpm {
     /// An rpm cannot be rebuilt with its signature, so each is fetched again, where a repository still has it.
     async fn keep_earlier(&self, changes: &[PackageChange], into: &Path) -> Result<Vec<String>> {
         let (kernels, _only_one) = (kernels().await?, self.scratch_in_use.lock().await);
-        let earlier = changes.iter().filter(|change| change.from.is_some() && !kernels.contains(&change.name));
+        let stays = |change: &PackageChange| change.to.is_some() && kernels.contains(&change.name);
+        let earlier = changes.iter().filter(|change| change.from.is_some() && !stays(change));
         let earlier: Vec<_> =
             earlier.map(|change| PackageChange { to: change.from.clone(), ..change.clone() }).collect();
         if earlier.is_empty() {
