@@ -28,7 +28,7 @@ fn an_absence_is_expected_until_it_is_overdue_and_the_auditor_sees_who_did_what(
     lab.run("nodeagent cordon w1 --reason '=new disk' --until 2s").ok();
     eventually("it is overdue", || lab.run("nodeagent doctor w1").stdout.contains("absence-overdue"));
     lab.run("nodeagent uncordon w1").ok();
-    assert!(!lab.run("nodeagent describe w1").ok().contains("taken out by"));
+    assert!(!lab.run("nodeagent nodes").ok().contains("taken out by"));
     let audit = lab.run("nodeagent audit --since 1h -o json").exits(0).json();
     let records =
         audit["nodes"].as_array().unwrap().iter().find(|it| it["node"] == "w1").unwrap()["audit"]["records"].clone();

@@ -63,8 +63,11 @@ async fn an_update_that_needs_a_held_package_keeps_back_no_other_and_fixed_versi
 async fn a_resumed_patch_keeps_its_versions_and_a_node_with_nothing_to_do_is_not_drained() {
     let fleet = Fleet::of(3).await;
     fleet.workers[2].parts().system.remove("openssl");
-    let limits = || pace(json!({"gate_seconds": 0}));
+    // Slow enough for the second to be prepared, and then put back.
+    let limits = || pace(json!({"gate_seconds": 0, "balancer_seconds": 2}));
     let stopped = fleet.run(patch(), limits(), gated("test \"$NODEAGENT_NODE\" != w1")).await;
+    assert_eq!(stages(&stopped), "w1 failed, w2 waiting, w3 skipped");
+    assert!(fleet.objects.get("configmaps", "node.w2").is_none());
     assert!(stopped.outcome().unwrap_err().1.state.unwrap().contains("nothing was put back"));
     // The downloads would hold it to the old versions all by themselves.
     fs::remove_dir_all(fleet.workers[1].paths.agent_state().join("patches")).unwrap();

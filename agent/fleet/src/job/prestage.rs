@@ -96,8 +96,13 @@ impl Session {
 
     pub(crate) async fn take_back(&self) -> Result<Progress> {
         // What is half prepared may have no restore point yet.
-        if self.prepare().await?.state.is_active() {
-            let restore_point = Some(self.context.record.get().await.restore_point);
+        let (is_active, record) = (self.prepare().await?.state.is_active(), self.context.record.get().await);
+        let mut prepared = record.plan.steps.iter().take_while(|step| step.id != Cordon::NAME);
+        if is_active && prepared.all(|step| step.effect == Effect::None) {
+            let (step, problem) = (Cordon::NAME.into(), Problem::failed("its turn has not come"));
+            self.context.record.record(Change::StepFailed { step, problem, refused: true }).await?;
+        } else if is_active {
+            let restore_point = Some(record.restore_point);
             if self.context.agent.plan(&Intent::Rollback { restore_point }.into()).await?.effect() >= Effect::Disrupts {
                 return Err(Problem::failed("its kubelet has been changed since, and putting that back takes a drain"));
             }

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     Cluster, for_each,
-    job::{self, Job, Session},
+    job::{self, Job, JobSpec, Session},
     lock,
 };
 
@@ -32,10 +32,16 @@ pub(super) enum Prestaged {
 /// Dropped when its node's preparing has ended.
 pub(super) type Preparing = oneshot::Sender<()>;
 
+/// A patch has only its probe to try by then.
+fn is_prepared_ahead(spec: &JobSpec) -> bool {
+    spec.upgrade()
+        .map_or(spec.kind.upkeep().is_some_and(|upkeep| upkeep.patch.is_some()), |options| !options.no_rollback)
+}
+
 impl RolloutRunner {
     /// One for each node that is out. None follows a canary or a control plane, whose failure must touch no other.
     pub(super) fn due_for_preparing(&self) -> Vec<(usize, Preparing)> {
-        if self.spec().upgrade().is_none_or(|options| options.no_rollback) {
+        if !is_prepared_ahead(&self.spec()) {
             return Vec::new();
         }
         let (targets, in_flight) = (&lock(&self.rollout).targets, &mut *lock(&self.in_flight));
@@ -159,7 +165,7 @@ impl RolloutRunner {
 pub(super) async fn prepared(cluster: &Cluster, rollout: &Rollout) -> Result<Vec<usize>> {
     // One that has left the cluster since is skipped.
     let may_be = |at: &usize| {
-        rollout.header.work.upgrade().is_some()
+        is_prepared_ahead(&rollout.header.work)
             && matches!(rollout.targets[*at].stage, NodePhase::Waiting | NodePhase::Skipped)
     };
     let look = async |at: &usize| {
