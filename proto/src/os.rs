@@ -39,7 +39,7 @@ pub struct OsUpdates {
 impl OsUpdates {
     /// `None` where that is not known.
     pub fn security_updates(&self) -> Option<usize> {
-        let is_known = self.unsupported.is_none() && (self.marks_security || self.updates.is_empty());
+        let is_known = self.unsupported.is_none() && self.marks_security;
         is_known.then(|| self.updates.iter().filter(|update| update.security).count())
     }
 }

@@ -40,7 +40,7 @@ pub struct Registry {
 pub const REBOOTING_KUBELET_SETTINGS: [&str; 3] = ["cgroupDriver", "cgroupRoot", "cgroupsPerQOS"];
 
 /// The kubelet sets the first six at each start, and pods need the rest.
-const FIXED_SYSCTLS: [(&str, &str); 8] = [
+const FIXED_SYSCTLS: [(&str, &str); 9] = [
     ("vm.overcommit_memory", "1"),
     ("vm.panic_on_oom", "0"),
     ("kernel.panic", "10"),
@@ -49,6 +49,7 @@ const FIXED_SYSCTLS: [(&str, &str); 8] = [
     ("kernel.keys.root_maxbytes", "25000000"),
     ("net.ipv4.ip_forward", "1"),
     ("net.ipv4.conf.all.forwarding", "1"),
+    ("net.bridge.bridge-nf-call-iptables", "1"),
 ];
 
 fn require(holds: bool, detail: impl FnOnce() -> String, remedy: &str) -> Result<()> {

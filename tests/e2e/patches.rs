@@ -176,3 +176,21 @@ fn an_upgrade_a_patch_and_settings_cost_one_drain_and_one_reboot() {
     lab.on("w1", "test ! -e /run/reboot-required").ok();
     lab.assert_nothing_is_left_over();
 }
+
+#[test]
+#[ignore = "`tests/run --all` runs it"]
+fn an_undo_leaves_files_marks_and_services_as_they_were_however_often_it_is_tried() {
+    let lab = with_updates(Lab::with_worker("1.34.3"), "untidy", "w1");
+    lab.on("w1", "echo mine >/etc/lab-tls.conf; rm /etc/lab-tls.sample; apt-mark auto lab-tls").ok();
+    let state = || {
+        let files = "ls /etc/lab-tls.* | grep -v dpkg-dist; cat /etc/lab-tls.conf";
+        lab.on("w1", &format!("{files}; apt-mark showauto lab-tls; systemctl is-active lab-server")).ok()
+    };
+    let before = state();
+    for _ in 0..2 {
+        eprintln!("{}", lab.run(PATCH).exits(5).says("have failed: lab-server.service").says("all was put back"));
+        assert_eq!((state(), versions(&lab, "w1")), (before.clone(), AS_INSTALLED.into()));
+    }
+    lab.run(&format!("lab on w1 rm /etc/apt/sources.list.d/lab-untidy.list; lab updates offer later w1; {PATCH}")).ok();
+    assert_eq!(state(), before);
+}

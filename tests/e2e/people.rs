@@ -16,7 +16,10 @@ fn an_absence_is_expected_until_it_is_overdue_and_the_auditor_sees_who_did_what(
     let report = lab.run("nodeagent report w1 -o json").exits(0).json()["nodes"][0]["report"].take();
     assert_eq!(report["security_updates"], serde_json::json!(["lab-held", "lab-tied", "lab-tls"]), "{report}");
     let cells = "import csv, sys; print([(row['node'], row['security_updates'], row['drift']) for row in csv.DictReader(sys.stdin)])";
-    assert_eq!(lab.run(&format!("nodeagent report w1 -o csv | python3 -c \"{cells}\"")).ok(), "[('w1', '3', '0')]");
+    assert_eq!(
+        lab.run(&format!("nodeagent report w1 w2 -o csv | python3 -c \"{cells}\"")).ok(),
+        "[('w1', '3', '0'), ('w2', 'unknown', '0')]"
+    );
     for command in ["report", "os updates --all", "os patch w1 --dry-run", "audit --since 1h"] {
         let shown = lab
             .run(&format!("script -qec 'stty cols 80 rows 24; NO_COLOR=1 nodeagent {command}' /dev/null </dev/null"))
@@ -25,7 +28,7 @@ fn an_absence_is_expected_until_it_is_overdue_and_the_auditor_sees_who_did_what(
         assert!(shown.stdout.lines().all(|line| line.trim_end().chars().count() <= 80), "{shown}");
     }
 
-    lab.run("nodeagent cordon w1 --reason '=new disk' --until 2s").ok();
+    lab.run("nodeagent cordon w1 --until 2s; nodeagent nodes").exits(0).says("=new disk");
     eventually("it is overdue", || lab.run("nodeagent doctor w1").stdout.contains("absence-overdue"));
     lab.run("nodeagent uncordon w1").ok();
     assert!(!lab.run("nodeagent nodes").ok().contains("taken out by"));

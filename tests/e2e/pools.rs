@@ -5,7 +5,7 @@ use nodeagent_tests::lab::{Lab, Ran, eventually};
 use crate::{REJOIN, patches::boot_id};
 
 const FILES: &str = "find /etc/containerd /etc/sysctl.d /etc/modules-load.d -type f | sort | xargs md5sum
-                     sysctl net.core.somaxconn net.ipv4.ip_local_port_range";
+                     sysctl net.core.somaxconn net.ipv4.ip_local_{port_range,reserved_ports}";
 
 fn with_file(lab: &Lab, command: &str, text: &str) -> Ran {
     std::fs::write(lab.dir.path().join("pool.yaml"), text).unwrap();
@@ -28,7 +28,7 @@ fn assert_each_kind_comes_and_goes(kind: &str, prepare: &str) {
     .ok();
     let (files, config, boot) = (lab.on("w1", FILES).ok(), running(&lab, "w1"), boot_id(&lab, "w1"));
     let settings = format!(
-        "kubelet: {{maxPods: 200, podPidsLimit: 999}}\nsysctls: {{net.core.somaxconn: 777}}\n\
+        "kubelet: {{maxPods: 200, podPidsLimit: 999}}\nsysctls: {{net.core.somaxconn: 777, net.ipv4.ip_local_reserved_ports: 30000-32767}}\n\
          registries:\n  private.example: {{mirrors: ['https://10.77.0.1:5443'], ca: {:?}}}\n",
         lab.run("cat ca").ok()
     );
@@ -150,6 +150,7 @@ fn control_planes_follow_kubeadm_config_and_one_that_it_breaks_goes_back() {
     };
     let (before, apply) = (state(), "nodeagent config apply --all --yes");
     lab.run("nodeagent config diff --all").ok();
+    with_file(&lab, "apply cp --yes", "kubelet: {staticPodPath: ''}").exits(3).says("would stop the static pod");
     lab.steadily(|| {
         set("{certSANs: [localhost, api.example], extraArgs: [{name: event-ttl, value: 2h}]}");
         lab.run("nodeagent config diff --all").exits(4).says("kube-apiserver --event-ttl: unset -> 2h");
@@ -159,6 +160,11 @@ fn control_planes_follow_kubeadm_config_and_one_that_it_breaks_goes_back() {
 
         set("{certSANs: [localhost, api.example], extraArgs: [{name: event-ttl, value: never}]}");
         eprintln!("{}", lab.run(apply).exits(5).says("kube-apiserver keeps exiting"));
+        assert_eq!(state(), changed);
+
+        // It answers all who have credentials, and the kubelet has none.
+        set("{certSANs: [localhost, api.example], extraArgs: [{name: event-ttl, value: 2h}, {name: anonymous-auth, value: 'false'}]}");
+        lab.run(apply).exits(5).says("does not pass the kubelet's probes");
         assert_eq!(state(), changed);
 
         // As on a cluster that has had both since before the agent.

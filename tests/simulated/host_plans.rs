@@ -149,6 +149,11 @@ impl HostWorld {
                 .cluster
                 .apply("configmaps", serde_json::json!({"metadata": {"name": "kubeadm-config"}, "data": config}));
             if kind == "settings-control-plane" {
+                let container = serde_json::json!({"ready": true, "state": {"running": {"startedAt": Timestamp::MAX}}});
+                let status = serde_json::json!({"containerStatuses": [container]});
+                world
+                    .cluster
+                    .apply("pods", serde_json::json!({"metadata": {"name": "kube-scheduler-w1"}, "status": status}));
                 world.machine.write(
                     SCHEDULER,
                     "spec:\n  containers:\n  - command:\n    - kube-scheduler\n    image: kube-scheduler:v1.31.4\n",

@@ -1,7 +1,7 @@
 //! Applying settings.
 
 use nodeagent_engine::PlanBuilder;
-use nodeagent_host::{files, settings::Transition};
+use nodeagent_host::{files, kubelet, settings::Transition};
 use nodeagent_proto::{Disruption, Plan, Problem, Result, Wanted};
 
 use super::{Planner, packages::undo_changes};
@@ -48,11 +48,14 @@ impl Planner<'_> {
                 plan.then(CheckQuorum {});
             }
         }
+        // A restarted kubelet or runtime gets round to the static pods only after it has reported healthy.
+        let touches_static_pods = !transition.components.is_empty()
+            || (!transition.restarts.is_empty() && kubelet::is_control_plane(&self.host.paths));
         plan.then(WriteSettings { restore_point: restore_point(), restarts: transition.restarts });
         if !transition.components.is_empty() || !transition.names.is_empty() {
             plan.then(AwaitComponents { restore_point: restore_point() });
         }
-        if !transition.components.is_empty() {
+        if touches_static_pods {
             plan.then(AwaitControlPlane {});
         }
         self.keep_in_reach(&mut plan).await;

@@ -93,7 +93,11 @@ impl Planner<'_> {
         let is_due = |it: &nodeagent_host::services::Daemon| {
             (it.is_stale && !it.needs_reboot()) || (it.has_failed && ran.contains(&it.unit))
         };
-        let units: Vec<_> = daemons.into_iter().filter(|it| !reboots && is_due(it)).map(|it| it.unit).collect();
+        let mut units: Vec<_> = daemons.iter().filter(|it| !reboots && is_due(it)).map(|it| it.unit.clone()).collect();
+        // A package's script may stop a service, and none start it again.
+        for stopped in ran.iter().filter(|unit| !reboots && daemons.iter().all(|it| it.unit != **unit)) {
+            units.extend(host.services.is_enabled_and_idle(stopped).await?.then(|| stopped.clone()));
+        }
         if !units.is_empty() {
             let touches_pods =
                 units.iter().any(|unit| ["kubelet", "containerd", "etcd"].iter().any(|it| unit.starts_with(it)));
@@ -110,7 +114,7 @@ impl Planner<'_> {
             self.keep_in_reach(&mut plan).await;
         }
         if !ran.is_empty() {
-            plan.then(CheckPatched { units: ran, new_kernel: has_kernel && reboots });
+            plan.then(CheckPatched { units: ran.into_iter().collect(), new_kernel: has_kernel && reboots });
         }
         // What cuts the node off only now would keep its driver from asking for the undo.
         let Some(name) = patch.filter(|_| is_disrupted) else { return Ok(plan) };

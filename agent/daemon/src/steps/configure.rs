@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeSet, path::PathBuf, sync::Mutex, time::Duration};
 
+use jiff::Timestamp;
 use nodeagent_engine::{Action, Notes, StepResult};
 use nodeagent_host::{
     Host,
@@ -129,6 +130,16 @@ impl Action for WriteSettings {
     }
 }
 
+/// The kubelet's probes have no credentials, so one that answers us may still be killed by it every few minutes.
+async fn check_is_ready(host: &Host, component: &str, since: Timestamp) -> Result<()> {
+    let node = kubelet::membership(&host.paths)?.map(|member| member.node_name).unwrap_or_default();
+    let pod = host.apiserver.read_as_admin(&format!("api/v1/namespaces/kube-system/pods/{component}-{node}")).await?;
+    let container = &pod["status"]["containerStatuses"][0];
+    let started = container["state"]["running"]["startedAt"].as_str().and_then(|at| at.parse::<Timestamp>().ok());
+    let is_ready = container["ready"] == true && started.is_some_and(|at| at.as_second() >= since.as_second());
+    is_ready.then_some(()).ok_or_else(|| Problem::failed(format!("{component} does not pass the kubelet's probes")))
+}
+
 #[derive(Serialize, Deserialize)]
 pub struct AwaitComponents {
     pub restore_point: String,
@@ -173,19 +184,22 @@ impl Action for AwaitComponents {
                 return Err(Problem::failed(format!("the earlier {} still runs", old.container)));
             }
             check_health(host).await?;
+            for component in &transition.components {
+                check_is_ready(host, component, began).await?;
+            }
             let apiserver = StaticPod::read(&host.paths, "kube-apiserver")?.filter(|_| !transition.names.is_empty());
             if let Some((address, file)) = apiserver.and_then(|pod| pod.address().zip(pod.file("tls-cert-file"))) {
                 check_serves(host, address, &file).await?;
             }
             // One that dies on its flags does run for a moment.
             let is_young = |run: &&nodeagent_host::runtime::Run| {
-                run.ended.is_none() && jiff::Timestamp::now().duration_since(run.started).as_secs() < 5
+                run.ended.is_none() && Timestamp::now().duration_since(run.started).as_secs() < 5
             };
             runs.iter()
                 .find(is_young)
                 .map_or(Ok(Ok(())), |run| Err(Problem::failed(format!("{} has only just started", run.container))))
         };
-        patiently(MINUTE * 5, notes, look).await??;
+        patiently(MINUTE * 4, notes, look).await??;
         DONE
     }
 }

@@ -127,12 +127,7 @@ impl Action for RestartServices {
     }
 
     async fn run(&self, Machine { host, .. }: &Machine, notes: &Notes) -> StepResult {
-        // One that someone has stopped meanwhile stays so.
-        let there = host.services.daemons().await?;
-        let is_there = |unit: &&String| {
-            there.iter().any(|it| it.unit == **unit) || unit.starts_with("kubelet.") || unit.starts_with("containerd.")
-        };
-        for unit in self.units.iter().filter(is_there) {
+        for unit in &self.units {
             match &**unit {
                 "containerd.service" => start_runtime(host, ServiceAction::Restart, notes).await,
                 "kubelet.service" => start_kubelet(host, ServiceAction::Restart, notes).await,

@@ -55,6 +55,11 @@ impl Absence {
         cordoned.is_none_or(|at| at.0.duration_since(absence.since) < SLACK).then_some(absence)
     }
 
+    /// A later end alone leaves the reason as it was.
+    pub(super) fn after(&self, earlier: Option<Self>) -> Self {
+        Self { reason: self.reason.clone().or(earlier.and_then(|it| it.reason)), ..self.clone() }
+    }
+
     pub fn is_overdue(&self) -> bool {
         self.until.is_some_and(|until| until < Timestamp::now())
     }

@@ -76,9 +76,10 @@ fn together(marks: Option<Value>, cordon: Option<Value>) -> Option<Value> {
 /// Cordons for the operator. One of ours that is already there becomes theirs, and so stays.
 pub async fn cordon(cluster: &Cluster, name: &str, why: Option<&Absence>) -> Result<bool> {
     let change = |node: &Node| {
+        let why = why.map(|why| why.after(Absence::of(node)));
         explained(
             (!is_cordoned(node) || node.annotations().contains_key(CORDON_OWNER)).then(|| afresh(node, true, None)),
-            why,
+            why.as_ref(),
         )
     };
     let changed = edit(cluster, name, change).await?;

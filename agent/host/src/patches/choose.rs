@@ -125,6 +125,9 @@ pub async fn choose(patcher: &dyn Patcher, all_updates: bool, fixed: Option<&[Pa
     if let Some(fixed) = fixed {
         choice.left_out = not_pending(patcher, &updates, fixed).await?;
     }
+    if !all_updates && !marks_security {
+        choice.left_out.push("any fix that it lacks, since no repository of its own marks security fixes".into());
+    }
     for update in &updates {
         let (offered, is_asked_for) = (as_offered(update), all_updates || update.security);
         match fixed.map_or(Some(offered.clone()), |fixed| as_fixed(&offered, fixed)) {

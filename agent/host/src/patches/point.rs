@@ -1,6 +1,6 @@
 //! One patch on disk: its downloads, the packages that they replace, and how far it has got.
 
-use std::path::PathBuf;
+use std::{collections::BTreeSet, path::PathBuf};
 
 use jiff::Timestamp;
 use nodeagent_proto::{Package, PackageChange, Problem, Result, Undone};
@@ -37,7 +37,7 @@ pub struct Transaction {
     /// Of the installed packages when it was staged.
     fingerprint: String,
     /// The services that ran when installing began.
-    pub services: Vec<String>,
+    pub services: BTreeSet<String>,
 }
 
 fn fingerprint(installed: &[Package]) -> String {
@@ -92,6 +92,8 @@ impl Point {
     /// Takes the place of any other patch.
     pub async fn stage(&self, patcher: &dyn Patcher, choice: &Choice) -> Result<Vec<String>> {
         let changes = &choice.changes;
+        // A service that an earlier try has left down must not count as down before the patch.
+        let ran = self.read()?.map(|earlier| earlier.services).unwrap_or_default();
         files::remove(self.0.parent().unwrap_or(&self.0))?;
         let fill = async |dir: &std::path::Path| {
             let fingerprint = fingerprint(&patcher.all_installed().await?);
@@ -104,7 +106,7 @@ impl Point {
                 choice: choice.clone(),
                 not_kept: patcher.keep_earlier(changes, &dir.join("old")).await?,
                 fingerprint,
-                services: Vec::new(),
+                services: ran.clone(),
             };
             files::write(&dir.join(FILE), json!(transaction).to_string(), 0o600)
         };
@@ -127,8 +129,7 @@ impl Point {
         if fingerprint(&installed) == transaction.fingerprint {
             return Ok(());
         }
-        let gist =
-            |all: &[PackageChange]| all.iter().map(ToString::to_string).collect::<std::collections::BTreeSet<_>>();
+        let gist = |all: &[PackageChange]| all.iter().map(ToString::to_string).collect::<BTreeSet<_>>();
         let now = patcher.rehearse(&self.0.join("new")).await.map_err(|problem| changed(problem.detail))?;
         let (now, then) = (gist(&now), gist(&transaction.choice.changes));
         now.symmetric_difference(&then)
@@ -146,7 +147,7 @@ impl Point {
             Stage::Restoring | Stage::Restored => return Err(Problem::failed("the patch has been taken back")),
         };
         if is_first_try {
-            transaction.services = services;
+            transaction.services.extend(services);
         }
         self.advance(&mut transaction, Stage::Installing)?;
         let (dir, Transaction { choice: Choice { changes, .. }, since, .. }) = (self.0.join("new"), &transaction);

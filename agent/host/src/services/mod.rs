@@ -77,6 +77,11 @@ pub trait Services: Send + Sync {
         unsupported("look at other units")
     }
 
+    /// Whether such a unit is set to start at boot, and is stopped.
+    async fn is_enabled_and_idle(&self, _unit: &str) -> Result<bool> {
+        unsupported("look at other units")
+    }
+
     /// Fails if a reboot is known to be refused, or the agent would not start after it.
     async fn check_can_reboot(&self) -> Result<()> {
         unsupported("reboot")

@@ -288,6 +288,11 @@ impl Services for Systemd {
         Ok(found.take::<String>("ActiveState") == "active" && found.take::<String>("UnitFileState") == "disabled")
     }
 
+    async fn is_enabled_and_idle(&self, unit: &str) -> Result<bool> {
+        let mut found = properties(unit).await?;
+        Ok(found.take::<String>("ActiveState") == "inactive" && found.take::<String>("UnitFileState") == "enabled")
+    }
+
     async fn wait_for_jobs(&self, say: Say<'_>) -> Result<()> {
         jobs::wait_for_all(say).await
     }

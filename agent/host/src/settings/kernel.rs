@@ -39,7 +39,7 @@ pub fn set(paths: &Paths, key: &str, value: &str) -> Result<()> {
         return Ok(());
     }
     let file = std::fs::OpenOptions::new().write(true).truncate(true).open(boot::live_file(paths, key));
-    file.and_then(|mut file| std::io::Write::write_all(&mut file, value.as_bytes()))
+    file.and_then(|mut file| std::io::Write::write_all(&mut file, format!("{value}\n").as_bytes()))
         .context(format!("the kernel refuses {key} = {value}"))?;
     match boot::sysctl(paths, key) {
         Some(now) if !same(&now, value) => Err(Problem::blocked(

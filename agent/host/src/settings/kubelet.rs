@@ -214,6 +214,16 @@ impl Draft<'_> {
         if changes.is_empty() {
             return Ok(());
         }
+        if changes.keys().any(|key| key[0] == "staticPodPath") {
+            let dir =
+                paths.join(config["staticPodPath"].as_str().filter(|dir| !dir.is_empty()).unwrap_or("dev/null/none"));
+            if let Some(pod) =
+                files::list(&dir).unwrap_or_default().iter().find(|file| !files::name_of(file).starts_with('.'))
+            {
+                let detail = format!("another kubelet.staticPodPath would stop the static pod {}", paths.show(pod));
+                self.block(detail, "set it only for a pool whose nodes have no static pods");
+            }
+        }
         let had_thresholds = config["evictionHard"].is_object();
         leaves::lay_over(&mut config, &changes);
         if !had_thresholds

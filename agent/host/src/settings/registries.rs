@@ -95,7 +95,10 @@ impl Draft<'_> {
                 }
                 let is_first_major = runtime.version.trim_start_matches('v').starts_with("1.");
                 match registries::reading_files(&host.paths, is_first_major) {
-                    Err(problem) => return Ok(self.drift.blockers.push(problem)),
+                    Err(problem) => {
+                        self.drift.blockers.push(problem);
+                        return Ok(());
+                    }
                     Ok(None) => return Ok(()),
                     Ok(Some((text, was_empty))) => {
                         self.applied.config_path = Some(was_empty);

@@ -91,7 +91,10 @@ impl Upkeep {
     /// As flags of another command.
     pub(super) fn flags(&self, with_patch: bool) -> String {
         let all = self.patch.as_ref().is_some_and(|patch| patch.all_updates);
-        let settings = self.configure.as_ref().map(|it| if it.pool.is_some() { " -f FILE" } else { " --apply-config" });
+        let settings = self
+            .configure
+            .as_ref()
+            .map(|it| if it.pool.is_some() { " -f THE-FILE-THAT-IT-BEGAN-WITH" } else { " --apply-config" });
         let flags =
             [(with_patch && self.patch.is_some()).then_some(" --os-patch"), all.then_some(" --all-updates"), settings];
         flags.into_iter().flatten().collect()

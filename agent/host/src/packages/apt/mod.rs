@@ -2,6 +2,7 @@
 
 mod containerd;
 mod dpkg;
+mod going_back;
 mod openpgp;
 mod policy;
 mod repack;

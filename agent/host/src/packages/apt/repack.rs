@@ -50,11 +50,15 @@ pub async fn repack(name: &str, deb: &Path) -> Result<()> {
     let status = Command::new("dpkg-query", ["--status", name]).run().await?;
     let (control, conffiles) = split_status(&status);
     // An edited conffile stays out. Packed, dpkg would take it for the original and overwrite it next time.
-    let (mut pristine, mut edited) = (String::new(), Vec::new());
+    let (mut pristine, mut edited, mut deleted) = (String::new(), Vec::new(), Vec::new());
     for (path, checksum) in conffiles {
         let now = Command::new("md5sum", [path]).output().await?.stdout;
         if !checksum.is_empty() && now.starts_with(checksum) {
             pristine.extend([path, "\n"])
+        } else if !checksum.is_empty() && Path::new(path).symlink_metadata().is_err() {
+            // dpkg remembers a deletion only of a file that the package has, so an empty one stands in.
+            pristine.extend([path, "\n"]);
+            deleted.push(path)
         } else {
             edited.push(path)
         }
@@ -70,6 +74,7 @@ pub async fn repack(name: &str, deb: &Path) -> Result<()> {
         })
     };
     files::blocking(fill).await?;
+    deleted.iter().try_for_each(|path| files::write(&tree.join(path.trim_start_matches('/')), "", 0o644))?;
 
     let meta = tree.join("DEBIAN");
     files::make_dir(&meta, 0o755)?;

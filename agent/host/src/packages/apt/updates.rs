@@ -1,13 +1,16 @@
 //! The system's updates under apt. It installs through apt too, from files alone, since only that orders pre-dependencies.
 
-use std::path::{Path, PathBuf};
+use std::{
+    collections::BTreeSet,
+    path::{Path, PathBuf},
+};
 
 use async_trait::async_trait;
 use futures::StreamExt;
 use nodeagent_proto::{Code, Package, PackageChange, Problem, Result};
 
 use super::{
-    Apt, dpkg, policy,
+    Apt, dpkg, going_back, policy,
     repack::repack,
     scratch::{NO_HOOKS, explain_update},
 };
@@ -143,7 +146,10 @@ impl Patcher for Apt {
         };
         let replaced =
             records.lines().filter_map(|line| line.strip_prefix("Replaces: ")).flat_map(|names| names.split(", "));
-        let replaced: Vec<_> = replaced.filter_map(|name| name.split(' ').next()).collect();
+        // With a version, it only says that a file has moved, unless the name is provided too.
+        let provided =
+            records.lines().filter_map(|line| line.strip_prefix("Provides: ")).flat_map(|names| names.split(", "));
+        let replaced: Vec<_> = replaced.chain(provided.filter_map(|name| name.split(' ').next())).collect();
         match changes
             .iter()
             .filter(|change| change.to.is_none())
@@ -185,8 +191,13 @@ impl Patcher for Apt {
                 (if name.contains(':') { name.clone() } else { format!("{name}:{own}") }, file_of(&into, &name));
             async move { repack(&whole, &file).await.err().map(|_| name) }
         };
-        let names: Vec<_> =
-            changes.iter().filter(|change| change.from.is_some()).map(|change| change.name.clone()).collect();
+        let records = async {
+            let _only_one = self.lists_in_use.lock().await;
+            self.records(changes).await
+        };
+        let mut names =
+            BTreeSet::from_iter(going_back::replaced_by(&records.await?, &self.all_installed().await?).await?);
+        names.extend(changes.iter().filter(|change| change.from.is_some()).map(|change| change.name.clone()));
         let not_kept: Vec<_> = futures::stream::iter(names).map(keep).buffered(2).collect().await;
         Ok(not_kept.into_iter().flatten().collect())
     }
@@ -199,7 +210,20 @@ impl Patcher for Apt {
         let debs = |changes: &[&PackageChange]| -> Vec<_> {
             changes.iter().filter(|change| change.to.is_some()).map(|change| file_of(work.dir, &change.name)).collect()
         };
-        let mut installed = self.all_installed().await?;
+        let (mut installed, marks) = (self.all_installed().await?, work.dir.with_file_name("automatic"));
+        if !marks.exists() {
+            files::write(
+                &marks,
+                with_settings(Command::new("apt-mark", ["showauto"]), NO_REPOSITORY).run().await?,
+                0o600,
+            )?;
+        }
+        if work.is_undo {
+            let later =
+                work.changes.iter().filter(|it| it.from.is_some() && it.to.is_some() && !is_made(it, &installed));
+            going_back::remove_new_conffiles(&later.map(|it| &*it.name).collect::<Vec<_>>(), &debs_in(work.dir)?)
+                .await?;
+        }
         if !work.is_first_try {
             let is_torn = |change: &&PackageChange| installed.iter().any(|has| has.name == change.name && !has.intact);
             mend(&debs(&work.changes.iter().filter(is_torn).collect::<Vec<_>>()), say).await?;
@@ -229,13 +253,21 @@ impl Patcher for Apt {
             let install = with_settings(install, ["DPkg::Lock::Timeout=300", "Dpkg::Use-Pty=0"]);
             dpkg::LOCK.run(install.limit(3000), say).await?;
         }
+        let installed = self.all_installed().await?;
+        let robbed = if work.is_undo { going_back::robbed(&debs_in(work.dir)?, &installed).await? } else { Vec::new() };
+        if !robbed.is_empty() {
+            mend(&robbed, say).await?;
+        }
         // apt takes a package that it is given for one that a person wants, and would never clear an old kernel away.
-        let new =
-            work.changes.iter().filter(|change| change.from.is_none() && !work.is_undo).map(|change| &change.name);
-        let new: Vec<_> = new.collect();
-        if !new.is_empty() {
+        let before = files::read_text(&marks)?.unwrap_or_default();
+        let is_automatic =
+            |it: &&PackageChange| (it.from.is_none() && !work.is_undo) || before.lines().any(|name| name == it.name);
+        let automatic =
+            work.changes.iter().filter(is_automatic).filter(|it| installed.iter().any(|has| has.name == it.name));
+        let automatic: Vec<_> = automatic.map(|change| &change.name).collect();
+        if !automatic.is_empty() {
             dpkg::LOCK
-                .run(with_settings(Command::new("apt-mark", ["auto"]), NO_REPOSITORY).args(new).limit(120), say)
+                .run(with_settings(Command::new("apt-mark", ["auto"]), NO_REPOSITORY).args(automatic).limit(120), say)
                 .await?;
         }
         sync_system().await
