@@ -108,7 +108,11 @@ fn slowest_a_real_kernel_is_installed_and_settings_outlast_its_reboot() {
     lab.run(&patch).exits(3).says("/boot");
     in_vm(&lab, "umount /boot /run/boot").ok();
 
-    let traffic = lab.steadily(|| eprintln!("{}", lab.run(&patch).exits(0)));
+    let traffic = lab.steadily(|| {
+        let mut patching = lab.spawn(&patch);
+        patching.wait_long_for("shutting down");
+        eprintln!("{}", patching.wait().exits(0));
+    });
     let found = lab.run("nodeagent os updates w1 -o json").exits(0).json()["nodes"][0]["updates"].take();
     let new = in_vm(&lab, "uname -r").ok();
     assert_eq!((&found["installed_kernels"], &found["reboot"]["answer"]), (&json!([old, new]), &json!("not-required")));

@@ -44,12 +44,15 @@ pub async fn remove_new_conffiles(packages: &[&str], earlier: &[PathBuf]) -> Res
     Ok(())
 }
 
-/// Those of the kept packages that are installed, and lack a file: one that another had taken over went with that.
+/// Those of the kept packages that lack a file: one that another had taken over went with that.
 pub async fn robbed(earlier: &[PathBuf], installed: &[Package]) -> Result<Vec<PathBuf>> {
     let mut found = Vec::new();
     for deb in earlier {
         let (name, version) = (field(deb, "Package").await?, field(deb, "Version").await?);
-        if !installed.iter().any(|has| has.name.split(':').next() == Some(&name) && has.version == version) {
+        let own: Vec<_> = installed.iter().filter(|has| has.name.split(':').next() == Some(&name)).collect();
+        // dpkg forgets a package all of whose files were taken. A running kernel's predecessors are not put back.
+        let has_vanished = own.is_empty() && !name.starts_with("linux-");
+        if !has_vanished && own.iter().all(|has| has.version != version) {
             continue;
         }
         let contents = Command::new("dpkg-deb", ["--contents"]).arg(deb).limit(300).run().await?;
