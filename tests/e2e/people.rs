@@ -30,6 +30,8 @@ fn an_absence_is_expected_until_it_is_overdue_and_the_auditor_sees_who_did_what(
 
     lab.run("nodeagent cordon w1 --until 2s; nodeagent nodes").exits(0).says("=new disk");
     eventually("it is overdue", || lab.run("nodeagent doctor w1").stdout.contains("absence-overdue"));
+    let kured = r#"kubectl run kured --image lab.local/kubereboot/kured:1 --overrides '{"spec": {"nodeName": "w1"}}'"#;
+    lab.run(&format!("{kured}; nodeagent doctor w1")).exits(4).says("kured-running");
     lab.run("nodeagent uncordon w1").ok();
     assert!(!lab.run("nodeagent nodes").ok().contains("taken out by"));
     let audit = lab.run("nodeagent audit --since 1h -o json").exits(0).json();
