@@ -117,6 +117,8 @@ fn slowest_a_real_kernel_is_installed_and_settings_outlast_its_reboot() {
     let new = in_vm(&lab, "uname -r").ok();
     assert_eq!((&found["installed_kernels"], &found["reboot"]["answer"]), (&json!([old, new]), &json!("not-required")));
     assert_eq!((traffic.cordoned, kernel()), (vec!["w1".into()], "7 dummy".into()));
+    // The new kernel is slow under emulation, and busy with the pods that come back.
+    eventually("its runtime answers in time", || lab.run("nodeagent reboot w1 --dry-run").code == 0);
     apply("{sysctls: {}, modules: []}");
     assert_eq!(kernel(), format!("{before} dummy"));
     in_vm(&lab, "! grep -r 'dummy\\|swappiness' /etc/modules-load.d /etc/sysctl.d").ok();

@@ -89,6 +89,9 @@ fn a_windows_node_is_added_upgraded_rolled_back_and_removed() {
     ))
     .ok();
     enrol(&lab, "wine nodeagent.exe");
+    let updates =
+        lab.run(&format!("nodeagent os updates {AT} -o json")).exits(0).says("patching Windows is not supported");
+    assert_eq!(updates.json()["nodes"][0]["updates"]["reboot"]["answer"], "not-required");
 
     let add = format!("nodeagent add {AT} --label pool=windows --yes");
     lab.set_windows_release(17763, 253);

@@ -150,7 +150,8 @@ impl HostWorld {
                 .apply("configmaps", serde_json::json!({"metadata": {"name": "kubeadm-config"}, "data": config}));
             if kind == "settings-control-plane" {
                 let container = serde_json::json!({"ready": true, "state": {"running": {"startedAt": Timestamp::MAX}}});
-                let status = serde_json::json!({"containerStatuses": [container]});
+                // The simulated cluster replaces any other status.
+                let status = serde_json::json!({"phase": "Pending", "containerStatuses": [container]});
                 world
                     .cluster
                     .apply("pods", serde_json::json!({"metadata": {"name": "kube-scheduler-w1"}, "status": status}));

@@ -20,7 +20,7 @@ use nodeagent_tests::simulated::{SimulatedCluster, SimulatedMachine};
 use serde_json::{Value, json};
 
 use crate::{
-    fleet::{Fleet, drive, gated, pace, reboot, stages},
+    fleet::{Fleet, gated, pace, reboot, stages},
     formats::{fixture, is_within},
 };
 
@@ -103,18 +103,14 @@ async fn a_node_that_someone_took_out_is_passed_over_and_counts_only_once_it_is_
     take_out(-1);
     let planned = fleet.plan(reboot(), Pace::default(), Local::default()).await.unwrap();
     assert!(planned.whole.warnings.concat().contains("w1 counts as unavailable: it was taken out by alice, OVERDUE"));
-    let abort = async |id: &str| drop(nodeagent_fleet::rollout::abort(&fleet.cluster, id, "colleague").await.unwrap());
-    drive(planned, |text| text.contains("unavailable"), abort).await.unwrap();
+    assert!(planned.check_runnable().unwrap_err().1.detail.contains("w2 cannot start"));
     assert_eq!(fleet.reboots(), [0, 1]);
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn windows_reports_its_pending_reboot_and_is_passed_over() {
+async fn windows_is_passed_over() {
     let fleet = Fleet::of(1).await;
     fleet.workers[0].make_windows();
-    fleet.workers[0].parts().windows.as_mut().unwrap().pending_reboot = Some("an update");
-    let found = fleet.agents.client("w1", None).unwrap().os_updates().await.unwrap();
-    assert!(found.reboot.reason.contains("an update"), "{found:?}");
     let planned = fleet.plan(patch(), Pace::default(), Local::default()).await.unwrap();
     assert_eq!((planned.has_work(), &*planned.rollout.targets[0].work), (false, "Patching Windows is not supported"));
 }

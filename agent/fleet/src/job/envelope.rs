@@ -182,8 +182,15 @@ async fn plan_probe(draft: &mut Draft, ending: &Ending) -> Result<Option<Probe>>
         Ending::Joined { sandbox_image, .. } => sandbox_image.clone(),
         _ => host.runtime.as_ref().and_then(|runtime| runtime.sandbox_image.clone()),
     };
-    let no_image =
-        || Problem::blocked("the runtime does not name its sandbox image, which the probe pod needs", "add --no-probe");
+    let no_image = || match host.runtime {
+        Some(_) => {
+            Problem::blocked("the runtime does not name its sandbox image, which the probe pod needs", "add --no-probe")
+        }
+        None => Problem::blocked(
+            "the runtime does not answer, and the probe pod needs its sandbox image",
+            "try again if the node is only busy, or add --no-probe",
+        ),
+    };
     let Some(image) = draft.plan().require(image.ok_or_else(no_image)) else { return Ok(None) };
     let probe = Probe { image, from };
     let trial = if host.system.is_windows() { "probe on Windows" } else { "probe" };
