@@ -105,6 +105,7 @@ fn a_windows_node_is_added_upgraded_rolled_back_and_removed() {
 
     let _kubelet = lab.spawn("play-kubelet w1");
     lab.run(&format!("{add} --ignore-finding daemonset-lacks-os-selector")).ok();
+    lab.run("nodeagent os patch w1 --yes").exits(0).says("Patching Windows is not supported");
     assert_calls(&lab, &["containerd Running", "New-NetFirewallRule kubelet 10250", "kubeadm 1.34.3 join --config"]);
     lab.on("w1", "cat 'Program Files/containerd/config.toml'").exits(0).says("c:/opt/cni/bin").says("c:/etc/cni/net.d");
     lab.run("nodeagent logs kubelet w1")

@@ -107,14 +107,6 @@ async fn a_node_that_someone_took_out_is_passed_over_and_counts_only_once_it_is_
     assert_eq!(fleet.reboots(), [0, 1]);
 }
 
-#[tokio::test(flavor = "multi_thread")]
-async fn windows_is_passed_over() {
-    let fleet = Fleet::of(1).await;
-    fleet.workers[0].make_windows();
-    let planned = fleet.plan(patch(), Pace::default(), Local::default()).await.unwrap();
-    assert_eq!((planned.has_work(), &*planned.rollout.targets[0].work), (false, "Patching Windows is not supported"));
-}
-
 #[test]
 fn what_patches_and_settings_stored_opens_whole_and_newer_pools_are_refused() {
     let (paths, dir) = (Paths::at(fixture("../upkeep-v1/node")), fixture("../upkeep-v1"));
