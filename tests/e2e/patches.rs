@@ -181,7 +181,8 @@ fn an_upgrade_a_patch_and_settings_cost_one_drain_and_one_reboot() {
 #[ignore = "`tests/run --all` runs it"]
 fn an_undo_leaves_files_marks_and_services_as_they_were_however_often_it_is_tried() {
     let lab = with_updates(Lab::with_worker("1.34.3"), "untidy", "w1");
-    lab.on("w1", "echo mine >/etc/lab-tls.conf; rm /etc/lab-tls.sample; apt-mark auto lab-tls").ok();
+    // The edit is just what the new version ships.
+    lab.on("w1", "echo ciphers = 7 >/etc/lab-tls.conf; rm /etc/lab-tls.sample; apt-mark auto lab-tls").ok();
     let state = || {
         let files = "ls /etc/lab-tls.* | grep -v dpkg-dist; cat /etc/lab-tls.conf";
         lab.on("w1", &format!("{files}; apt-mark showauto lab-tls; systemctl is-active lab-server")).ok()

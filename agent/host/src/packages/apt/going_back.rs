@@ -24,18 +24,19 @@ pub async fn replaced_by(records: &str, installed: &[Package]) -> Result<Vec<Str
     Ok(found)
 }
 
-/// dpkg leaves the configuration files that only the later version had. One that has been edited stays.
-pub async fn remove_new_conffiles(packages: &[&str], earlier: &[PathBuf]) -> Result<()> {
-    let mut known = String::new();
-    for deb in earlier {
-        known += &Command::new("dpkg-deb", ["--info"]).arg(deb).arg("conffiles").output().await?.stdout;
-    }
+/// As dpkg lists them, of these packages or else of all.
+pub async fn conffiles(packages: &[&str]) -> Result<String> {
+    Ok(Command::new("dpkg-query", ["--show", "--showformat=${Conffiles}\n"]).args(packages).output().await?.stdout)
+}
+
+/// dpkg leaves the configuration files that only the later version had. One that has been edited stays, and so does
+/// every one of the list `before`.
+pub async fn remove_new_conffiles(packages: &[&str], before: &str) -> Result<()> {
     for package in packages {
-        let listed =
-            Command::new("dpkg-query", ["--show", "--showformat=${Conffiles}\n", package]).output().await?.stdout;
+        let listed = conffiles(&[package]).await?;
         let shipped: Vec<_> =
             pattern(r"(?m)^ (/.*) ([0-9a-f]{32})$").captures_iter(&listed).map(|it| it.extract().1).collect();
-        for [path, checksum] in shipped.into_iter().filter(|[path, _]| !known.lines().any(|line| line == *path)) {
+        for [path, checksum] in shipped.into_iter().filter(|[path, _]| !before.contains(&format!(" {path} "))) {
             if Command::new("md5sum", [path]).output().await?.stdout.starts_with(checksum) {
                 files::remove(Path::new(path))?;
             }

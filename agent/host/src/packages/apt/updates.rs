@@ -218,11 +218,14 @@ impl Patcher for Apt {
                 0o600,
             )?;
         }
-        if work.is_undo {
+        let conffiles = marks.with_file_name("conffiles");
+        if !work.is_undo && work.is_first_try {
+            files::write(&conffiles, going_back::conffiles(&[]).await?, 0o600)?;
+        }
+        if let Some(before) = files::read_text(&conffiles)?.filter(|_| work.is_undo) {
             let later =
                 work.changes.iter().filter(|it| it.from.is_some() && it.to.is_some() && !is_made(it, &installed));
-            going_back::remove_new_conffiles(&later.map(|it| &*it.name).collect::<Vec<_>>(), &debs_in(work.dir)?)
-                .await?;
+            going_back::remove_new_conffiles(&later.map(|it| &*it.name).collect::<Vec<_>>(), &before).await?;
         }
         if !work.is_first_try {
             let is_torn = |change: &&PackageChange| installed.iter().any(|has| has.name == change.name && !has.intact);
