@@ -1,11 +1,12 @@
 //! etcd's health, and restoring it.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::LazyLock};
 
+use regex::Regex;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Problem, Result, Snapshot, Version, check_node_name};
+use crate::{Problem, Result, Snapshot, Version, check_node_name, text::pattern};
 
 /// etcd, as one control plane sees it.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -160,4 +161,10 @@ pub struct Objects {
     pub counts: BTreeMap<String, u64>,
     /// The first few, as `RESOURCE/NAMESPACE/NAME`.
     pub examples: Vec<String>,
+}
+
+/// Whether a file is named as an encrypted backup is: `TIME-OPERATION-NODE.tar.age`.
+pub fn is_backup_name(name: &str) -> bool {
+    static NAME: LazyLock<Regex> = LazyLock::new(|| pattern(r"^[0-9]{8}T[0-9]{6}Z-[\w.-]+\.tar\.age$"));
+    NAME.is_match(name)
 }

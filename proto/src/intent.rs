@@ -78,6 +78,7 @@ display_as_on_the_wire!(
     crate::Code,
     crate::LogSource,
     crate::DeedKind,
+    crate::Severity,
     Disruption
 );
 
@@ -377,7 +378,7 @@ pub struct OperationRequest {
     /// The digest of a previewed plan: the request is refused if its steps would now differ.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub plan_digest: Option<String>,
-    /// Ids of findings that are not to block a join or an upgrade.
+    /// Ids of findings that are not to block a join or an upgrade, and that a fix leaves alone.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub ignore_findings: Vec<String>,
     /// Names of kubeadm's own checks that are not to block a worker's upgrade. Send them with both of its halves.

@@ -22,7 +22,9 @@ mod version;
 
 pub use audit::{Audit, AuditChain, AuditEntry, AuditRecord, ChainState, Deed, DeedKind};
 pub use blueprint::{Blueprint, Repository, Route, is_proxy_variable};
-pub use etcd::{Etcd, EtcdMember, Losses, Objects, Restore, RestorePreview, RestoreProgress, RestoreStage};
+pub use etcd::{
+    Etcd, EtcdMember, Losses, Objects, Restore, RestorePreview, RestoreProgress, RestoreStage, is_backup_name,
+};
 pub use finding::{Diagnosis, DoctorRequest, Finding, IntendedJoin, Severity, id};
 pub use identity::{BackupKey, Grant, KeyRequest, Offer, PublicIdentity, Revocation, Revocations, Serial};
 pub use intent::{
@@ -41,6 +43,8 @@ pub use text::{check_node_name, printable, without_bom};
 pub use version::{Version, VersionRequest};
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+/// What an agent makes of its own program. No registry has this name.
+pub const CONTROLLER_IMAGE: &str = "nodeagent.internal/controller:local";
 pub const DEFAULT_PORT: u16 = 10280;
 /// Only administrators can make a pipe with that prefix, so nobody can pose as the agent.
 pub const LOCAL_SOCKET: &str =

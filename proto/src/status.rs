@@ -108,7 +108,7 @@ impl System {
     }
 }
 
-/// A program that an agent has been sent for a `self-update`.
+/// A file that an agent has been sent, or its own program.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Upload {
     pub sha256: String,

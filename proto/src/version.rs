@@ -93,6 +93,11 @@ impl VersionRequest {
         self.patch.is_some()
     }
 
+    /// Whether all that it could stand for comes before this version.
+    pub fn is_older_than(&self, version: Version) -> bool {
+        (self.series, self.patch.unwrap_or(u32::MAX)) < (version.series(), version.patch)
+    }
+
     pub fn matches(&self, package_version: &str) -> bool {
         let Some(version) = Version::within(package_version) else { return false };
         let revision = package_version.split_once('-').map(|(_, revision)| revision);

@@ -9,6 +9,7 @@ use std::{
 use futures::TryStreamExt;
 use nodeagent_fleet::{
     Agents, Cluster,
+    etcd::shelf::Shelf,
     rollout::{self, Local, Pace, Planned, Request, Selection},
 };
 use nodeagent_pki::{Authority, Identity, Recipient, Role};
@@ -68,7 +69,7 @@ impl World {
 
     async fn plan(&self, home: &str, backups: &str) -> Planned {
         let backup_dir = Some(self.path(backups).display().to_string());
-        let local = Local { backups: Some(self.path("default")), backup_dir, ..Local::default() };
+        let local = Local { backups: Some(Shelf::Folder(self.path("default"))), backup_dir, ..Local::default() };
         let request = Request { selection: Selection::All, work: upgrade(), pace: Pace::default(), local };
         Box::pin(rollout::plan(&self.cluster, &self.agents(home), request)).await.unwrap()
     }
@@ -123,8 +124,13 @@ async fn an_abort_uses_the_rollouts_directory_and_prunes_it() {
 
     let id = rollout::find(&world.cluster, None).await.unwrap().header.id;
     let aborted = rollout::abort(&world.cluster, &id, "colleague").await.unwrap();
-    let rest =
-        rollout::wind_down(&world.cluster, Ok(world.agents("home")), &aborted, Some(world.path("default"))).await;
+    let rest = rollout::wind_down(
+        &world.cluster,
+        Ok(world.agents("home")),
+        &aborted,
+        Some(Shelf::Folder(world.path("default"))),
+    )
+    .await;
     let Ok(rollout::WindDown::Planned(planned)) = rest else { panic!("its control plane is in flight") };
     drive(*planned, |_| false, async |_| ()).await.unwrap();
     assert!(files_in(&series).len() == 1 && !world.path("default").exists());

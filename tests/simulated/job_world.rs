@@ -149,7 +149,8 @@ impl JobWorld {
 
     pub async fn plan(&self, node: &str, kind: &JobKind) -> Result<Job> {
         let spec = JobSpec::new(kind.clone(), self.options.lock().unwrap().clone());
-        let context = PlanContext { backups: Some(self.w1().paths.join("operator")), ..PlanContext::default() };
+        let backups = Some(nodeagent_fleet::etcd::shelf::Shelf::Folder(self.w1().paths.join("operator")));
+        let context = PlanContext { backups, ..PlanContext::default() };
         job::plan(&self.cluster, &self.agents, node, &spec, &context).await
     }
 

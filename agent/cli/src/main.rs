@@ -32,7 +32,13 @@ fn run() -> ExitCode {
         Ok(words) => words,
         Err(problem) => return refuse(problem),
     };
-    let cli = match args::command().try_get_matches_from(words).and_then(|given| args::Cli::from_arg_matches(&given)) {
+    let mut command = args::command();
+    // kubectl runs a program of this name as its plugin.
+    if words.first().and_then(|name| std::path::Path::new(name).file_stem()).is_some_and(|it| it == "kubectl-nodeagent")
+    {
+        command = command.bin_name("kubectl nodeagent");
+    }
+    let cli = match command.try_get_matches_from(words).and_then(|given| args::Cli::from_arg_matches(&given)) {
         Ok(cli) => cli,
         Err(error) if error.use_stderr() && format == args::Format::Json => return refuse(args::usage_problem(&error)),
         Err(error) => error.exit(),

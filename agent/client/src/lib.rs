@@ -119,6 +119,44 @@ impl Client {
         self.bytes(self.0.request(Method::GET, &["snapshots", name, "backup"]).query(&[("sha256", sha256)])).await
     }
 
+    /// The places, as `CLUSTER/SERIES/FILE`, of the encrypted backups that the node keeps for its cluster.
+    pub async fn kept_backups(&self) -> Result<Vec<String>> {
+        self.0.json(self.0.request(Method::GET, &["backups"]).timeout(QUICK)).await
+    }
+
+    fn at_backup(&self, method: Method, place: &str) -> reqwest::RequestBuilder {
+        self.0.request(method, &Vec::from_iter(["backups"].into_iter().chain(place.split('/'))))
+    }
+
+    /// The agent refuses one that has another size or checksum.
+    pub async fn keep_backup(
+        &self,
+        place: &str,
+        expected: &Upload,
+        content: impl Stream<Item = std::io::Result<Vec<u8>>> + Send + 'static,
+    ) -> Result<()> {
+        let call =
+            self.at_backup(Method::PUT, place).query(expected).header("Content-Type", "application/octet-stream");
+        self.0.send(call.body(reqwest::Body::wrap_stream(content)).timeout(SLOW * 15)).await.map(drop)
+    }
+
+    pub async fn download_kept_backup(&self, place: &str) -> Result<impl Stream<Item = Result<Vec<u8>>> + use<>> {
+        self.bytes(self.at_backup(Method::GET, place)).await
+    }
+
+    pub async fn delete_kept_backup(&self, place: &str) -> Result<()> {
+        self.0.send(self.at_backup(Method::DELETE, place).timeout(QUICK)).await.map(drop)
+    }
+
+    /// Gives containerd an image of the agent's own program, unless it has that, and says which program that is.
+    pub async fn import_controller_image(&self) -> Result<Upload> {
+        self.0.json(self.0.request(Method::PUT, &["controller-image"]).timeout(SLOW * 2)).await
+    }
+
+    pub async fn remove_controller_image(&self) -> Result<()> {
+        self.0.send(self.0.request(Method::DELETE, &["controller-image"]).timeout(SLOW)).await.map(drop)
+    }
+
     /// The public key that the agent encrypts backups to, if it has one.
     pub async fn backup_key(&self) -> Result<Option<String>> {
         Ok(self.0.json::<BackupKey>(self.0.request(Method::GET, &["backup-key"]).timeout(QUICK)).await?.recipient)

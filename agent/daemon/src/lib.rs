@@ -38,6 +38,7 @@ pub use nodeagent_host::{
     Host,
     etcd::verify as verify_snapshot,
     os::{hostname, is_admin},
+    runtime::image,
     services::GUARD_COMMAND,
     windows::kubelet::WRAPPER_COMMAND,
 };

@@ -1,6 +1,6 @@
 //! Prometheus metrics. Counters live as long as the process; gauges are read from the machine at each scrape.
 
-use nodeagent_proto::{Context, Operation, Result, State, Status, VERSION};
+use nodeagent_proto::{Context, Finding, Operation, OsUpdates, Result, State, Status, VERSION};
 use prometheus::{GaugeVec, HistogramOpts, HistogramVec, IntCounterVec, Opts, Registry, TextEncoder};
 
 const CONSTANT: &str = "names and labels are constants";
@@ -9,6 +9,10 @@ pub struct Metrics {
     requests: IntCounterVec,
     operations: IntCounterVec,
     steps: HistogramVec,
+    /// These three are as of the last time that someone asked: finding them out takes too long for a scrape.
+    findings: GaugeVec,
+    updates: GaugeVec,
+    checked: GaugeVec,
 }
 
 impl Default for Metrics {
@@ -16,7 +20,11 @@ impl Default for Metrics {
         let counter =
             |name: &str, help: &str, labels| IntCounterVec::new(Opts::new(name, help), labels).expect(CONSTANT);
         let steps = HistogramOpts::new("step_duration_seconds", "How long the steps of ended operations took.");
+        let gauge = |name: &str, help: &str, labels| GaugeVec::new(Opts::new(name, help), labels).expect(CONSTANT);
         Self {
+            findings: gauge("finding", "A finding of doctor's last run.", &["id", "severity"]),
+            updates: gauge("pending_updates", "The system's updates at the last look.", &["kind"]),
+            checked: gauge("checked_timestamp_seconds", "When findings or updates were last looked for.", &["what"]),
             requests: counter("requests_total", "API requests, by the status of their answer.", &["status"]),
             operations: counter("operations_total", "Operations that have ended.", &["kind", "state"]),
             steps: HistogramVec::new(steps.buckets(vec![0.1, 0.5, 2.0, 10.0, 30.0, 120.0, 600.0]), &["step"])
@@ -76,12 +84,34 @@ impl Metrics {
         }
     }
 
+    fn has_checked(&self, what: &str) {
+        self.checked.with_label_values(&[what]).set(jiff::Timestamp::now().as_second() as f64);
+    }
+
+    pub fn found(&self, findings: &[Finding]) {
+        self.findings.reset();
+        findings.iter().for_each(|it| self.findings.with_label_values(&[&it.id, &it.severity.to_string()]).set(1.0));
+        self.has_checked("findings");
+    }
+
+    pub fn listed(&self, updates: &OsUpdates) {
+        self.updates.reset();
+        let all = updates.unsupported.is_none().then_some(updates.updates.len());
+        for (kind, count) in [("all", all), ("security", updates.security_updates())] {
+            count.iter().for_each(|count| self.updates.with_label_values(&[kind]).set(*count as f64));
+        }
+        self.has_checked("updates");
+    }
+
     pub fn render(&self, status: &Status) -> Result<String> {
         let render = || {
             let registry = Registry::new_custom(Some("nodeagent".into()), None)?;
             registry.register(Box::new(self.requests.clone()))?;
             registry.register(Box::new(self.operations.clone()))?;
             registry.register(Box::new(self.steps.clone()))?;
+            for gauge in [&self.findings, &self.updates, &self.checked] {
+                registry.register(Box::new(gauge.clone()))?;
+            }
             add_gauges(&registry, status)?;
             TextEncoder::new().encode_to_string(&registry.gather())
         };

@@ -87,6 +87,11 @@ impl StateDir {
         self.0.join("backups")
     }
 
+    /// The whole cluster's, encrypted.
+    pub fn kept_backups(&self) -> PathBuf {
+        self.0.join("cluster-backups")
+    }
+
     pub fn snapshots(&self) -> PathBuf {
         self.0.join("snapshots")
     }

@@ -22,7 +22,7 @@ fn in_order<T>(mut numbered: Vec<(usize, T)>) -> Vec<T> {
 }
 
 /// For work that loads something, such as a package mirror: never more than `at_once`.
-pub(crate) async fn for_each<'a, I, T>(items: &'a [I], at_once: usize, work: impl AsyncFn(&'a I) -> T) -> Vec<T> {
+pub async fn for_each<'a, I, T>(items: &'a [I], at_once: usize, work: impl AsyncFn(&'a I) -> T) -> Vec<T> {
     let numbered = futures::stream::iter(items.iter().enumerate()).map(async |(at, item)| (at, work(item).await));
     in_order(numbered.buffer_unordered(at_once).collect().await)
 }

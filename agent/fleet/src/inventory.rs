@@ -80,7 +80,15 @@ impl Inventory {
     }
 
     pub async fn take(cluster: &Cluster) -> Result<Self> {
-        let (nodes, discovery) = tokio::join!(nodes::list(cluster, None), token::discovery(cluster));
+        Self::of_those(cluster, None).await
+    }
+
+    pub async fn of_control_planes(cluster: &Cluster) -> Result<Self> {
+        Self::of_those(cluster, Some(CONTROL_PLANE)).await
+    }
+
+    async fn of_those(cluster: &Cluster, selector: Option<&str>) -> Result<Self> {
+        let (nodes, discovery) = tokio::join!(nodes::list(cluster, selector), token::discovery(cluster));
         Ok(Self {
             version: FORMAT_VERSION,
             server: cluster.server().into(),

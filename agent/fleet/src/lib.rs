@@ -33,13 +33,14 @@ mod windows;
 
 pub use agents::Agents;
 pub use cluster::Cluster;
-use fan_out::for_each;
-pub use fan_out::{Mirror, ask_each};
+pub use fan_out::{Mirror, ask_each, for_each};
 
 /// Holds node records, rollouts, Leases and probe pods.
 pub const NAMESPACE: &str = "nodeagent-system";
+/// Apart from [`NAMESPACE`], where whoever may start a pod could mount the controller's identity.
+pub const CONTROLLER_NAMESPACE: &str = "nodeagent-controller";
 
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }
 

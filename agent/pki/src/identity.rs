@@ -1,6 +1,7 @@
 //! An identity directory: `ca.crt`, `tls.crt` and `tls.key`, and perhaps `revoked.json` and `backup.pub`.
 
 use std::{
+    collections::BTreeMap,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -89,6 +90,34 @@ impl Identity {
         write_private(dir, "tls.key", &format!("{}{earlier}", self.key))?;
         write_private(dir, "tls.crt", &self.certificate)?;
         write_private(dir, "tls.key", &self.key)
+    }
+
+    /// What [`Self::save`] would write, by file name, as for a Secret.
+    pub fn to_files(&self) -> BTreeMap<String, String> {
+        let own = [("ca.crt", &self.ca), ("tls.crt", &self.certificate), ("tls.key", &self.key)];
+        let more = [
+            ("revoked.json", Some(self.revoked.to_text())),
+            ("backup.pub", self.backup_key.as_ref().map(ToString::to_string)),
+        ];
+        let all = own.map(|(name, text)| (name, Some(text.clone()))).into_iter().chain(more);
+        all.filter_map(|(name, text)| Some((name.to_owned(), text?))).collect()
+    }
+
+    pub fn from_files(files: &BTreeMap<String, String>) -> Result<Self> {
+        let read = |name: &str| files.get(name).cloned().ok_or_else(|| Problem::failed(format!("{name} is missing")));
+        let revoked = files.get("revoked.json").map(|text| Revoked::parse(text, "revoked.json")).transpose()?;
+        let backup_key = files.get("backup.pub").map(|key| key.parse()).transpose()?;
+        Ok(Self {
+            backup_key,
+            ..Self::new(read("ca.crt")?, read("tls.crt")?, &read("tls.key")?, revoked.unwrap_or_default())?
+        })
+    }
+
+    /// This one's certificate and key, with the roots, revocations and backup key that `other` knows.
+    pub fn informed_by(&self, other: &Self) -> Self {
+        let mut revoked = self.revoked.clone();
+        revoked.add(other.revoked.list());
+        Self { ca: other.ca.clone(), revoked, backup_key: other.backup_key.clone(), ..self.clone() }
     }
 
     /// For a log: its serial, and the roots that it trusts.

@@ -24,17 +24,27 @@ struct Stored {
 impl Revoked {
     /// A damaged list is an error, never an empty one.
     pub fn load(dir: &Path) -> Result<Self> {
-        let (path, mut all) = (dir.join(FILE), Self::default());
+        let path = dir.join(FILE);
         if path.symlink_metadata().is_err() {
-            return Ok(all);
+            Ok(Self::default())
+        } else {
+            Self::parse(&read_pem(&path)?, path.display())
         }
-        let stored: Stored = serde_json::from_str(&read_pem(&path)?)
-            .context(format!("{} is damaged", path.display()))
+    }
+
+    pub(crate) fn to_text(&self) -> String {
+        format!("{:#}\n", json!(Stored { version: FORMAT_VERSION, revoked: self.list() }))
+    }
+
+    pub(crate) fn parse(text: &str, source: impl std::fmt::Display) -> Result<Self> {
+        let stored: Stored = serde_json::from_str(text)
+            .context(format!("{source} is damaged"))
             .map_err(|problem| problem.remedy("put a copy from another node or operator in its place"))?;
         if stored.version > FORMAT_VERSION {
-            let detail = format!("{} was written by a newer nodeagent", path.display());
+            let detail = format!("{source} was written by a newer nodeagent");
             return Err(Problem::new(Code::Storage, detail).remedy("use that version"));
         }
+        let mut all = Self::default();
         all.add(stored.revoked);
         Ok(all)
     }
@@ -48,7 +58,7 @@ impl Revoked {
         if all.add(self.list()) == 0 {
             return Ok(());
         }
-        write_private(dir, FILE, &format!("{:#}\n", json!(Stored { version: FORMAT_VERSION, revoked: all.list() })))
+        write_private(dir, FILE, &all.to_text())
     }
 
     /// Returns how many were new.

@@ -109,6 +109,11 @@ nodeagent rollouts watch
 nodeagent rollouts pause
 nodeagent rollouts resume
 nodeagent rollouts abort
+nodeagent controller install
+nodeagent controller install --settings settings.yaml --allow-rejoin
+nodeagent controller install --identity-only  # then install the Helm chart
+nodeagent controller uninstall
+nodeagent controller run --listen 127.0.0.1:10281
 nodeagent add --agent w3=192.0.2.13 --label pool=gpu --taint gpu=true:NoSchedule
 nodeagent add --agent cp3=192.0.2.3 --control-plane
 nodeagent remove w3

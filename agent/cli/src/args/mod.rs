@@ -2,6 +2,8 @@
 
 mod cluster;
 mod control_plane;
+#[cfg(unix)]
+mod controller;
 mod everyday;
 mod file;
 mod help;
@@ -23,6 +25,8 @@ use nodeagent_proto::{Problem, check_node_name};
 
 pub use cluster::*;
 pub use control_plane::*;
+#[cfg(unix)]
+pub use controller::*;
 pub use everyday::*;
 pub use file::expand;
 pub use help::command;
@@ -312,6 +316,10 @@ pub enum Command {
     /// See and steer work on many nodes, from any operator's machine
     #[command(subcommand)]
     Rollouts(RolloutsCommand),
+    /// Install the controller, which runs the cluster's upkeep unattended
+    #[cfg(unix)]
+    #[command(subcommand)]
+    Controller(ControllerCommand),
     /// Make a worker or a control plane of a bare machine that has the agent
     Add(Add),
     /// Take a node out of the cluster for good: drain it, clean its host, delete its Node or its Machine

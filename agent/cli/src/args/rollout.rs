@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
-use nodeagent_fleet::rollout::{Amount, Canary, GroupLimit, Window};
+use nodeagent_fleet::rollout::{Amount, Canary, Freeze, GroupLimit, ObjectCheck, Window};
 
 use super::{Consent, ManagementAccess, seconds, shell_command};
 
@@ -31,6 +31,9 @@ pub struct RolloutFlags {
     /// Start nodes only then, as in "Mon-Fri 22:00-06:00 Europe/Berlin"; may be repeated
     #[arg(long, value_name = "[DAYS] START-END ZONE")]
     pub window: Vec<Window>,
+    /// Start no node then, as in "2026-12-20T00:00Z/2027-01-04T00:00Z holidays"; may be repeated
+    #[arg(long, value_name = "FROM/UNTIL [REASON]")]
+    pub freeze: Vec<Freeze>,
     /// Time for load balancers to let go before each drain [default: 30s if the cluster has any, else 0]
     #[arg(long, value_name = "DURATION", value_parser = seconds)]
     pub lb_wait: Option<u64>,
@@ -68,6 +71,9 @@ pub struct GateFlags {
     /// As --gate-header, for Prometheus
     #[arg(long, value_name = "NAME: VALUE", requires = "gate_prometheus")]
     pub gate_prometheus_header: Vec<String>,
+    /// A field that must have a value, as in "ceph.rook.io/v1 CephCluster rook-ceph/main .status.ceph.health=HEALTH_OK"; may be repeated
+    #[arg(long, value_name = "APIVERSION KIND [NAMESPACE/]NAME PATH=VALUE")]
+    pub gate_object: Vec<ObjectCheck>,
     /// Resume without the checks that the rollout began with
     #[arg(long)]
     pub skip_gate: bool,

@@ -3,8 +3,10 @@
 use std::{num::NonZeroUsize, sync::Mutex};
 
 use nodeagent_fleet::{
+    Agents,
     control_planes::{Backup, ControlPlanes, Defragmentation, Event, Observer, Outline, Restoration, RestoreOptions},
-    etcd::shelf::Shelf,
+    etcd::{keepers::Keepers, shelf::Shelf},
+    inventory::Remembered,
 };
 use nodeagent_proto::{Code, Problem, Result, printable};
 
@@ -51,6 +53,15 @@ async fn find(global: &Global) -> Result<ControlPlanes> {
     ControlPlanes::find(agents, global.inventory().await?.as_ref()).await
 }
 
+/// Has `nodes://` know its nodes.
+async fn placed(shelf: Shelf, choose: fn(&Agents, Vec<Remembered>) -> Keepers, global: &Global) -> Result<Shelf> {
+    let (agents, mut nodes) = (global.fleet_quietly()?, global.inventory().await?.map_or(Vec::new(), |it| it.nodes));
+    let given = agents.addresses.keys().filter(|name| nodes.iter().all(|node| node.name != **name));
+    let given = given.map(|name| Remembered { name: name.clone(), address: None, labels: Default::default() });
+    nodes.extend(given.collect::<Vec<_>>());
+    Ok(shelf.kept_by(|| choose(&agents, nodes)))
+}
+
 pub async fn status(global: &Global, ui: &Ui) -> Outcome {
     let planes = find(global).await.map_err(Failure::failed)?;
     planes.silent.iter().for_each(|(node, problem)| warn(&format!("{node}: {problem}")));
@@ -83,8 +94,8 @@ pub async fn backup(
     global: &Global,
     ui: &Ui,
 ) -> Outcome {
-    let (planes, to) =
-        (find(global).await.map_err(Failure::refused)?, to.unwrap_or_else(|| Shelf::Folder(default_backups())));
+    let planes = find(global).await.map_err(Failure::refused)?;
+    let to = placed(to.unwrap_or_else(default_backups), Keepers::few, global).await.map_err(Failure::refused)?;
     let work = Backup::plan(&planes, &to, keep).await.map_err(Failure::refused)?;
     if agree(&work.outline, Consent { yes: true, ..consent }, ui)? {
         let done = watch(async |observer| work.run(observer).await).await?;
@@ -94,9 +105,10 @@ pub async fn backup(
     Ok(())
 }
 
-pub async fn restore(options: &RestoreOptions, consent: Consent, global: &Global, ui: &Ui) -> Outcome {
+pub async fn restore(mut options: RestoreOptions, consent: Consent, global: &Global, ui: &Ui) -> Outcome {
     let planes = find(global).await.map_err(Failure::refused)?;
-    let work = Restoration::plan(&planes, options).await.map_err(Failure::refused)?;
+    options.source = placed(options.source, Keepers::all, global).await.map_err(Failure::refused)?;
+    let work = Restoration::plan(&planes, &options).await.map_err(Failure::refused)?;
     ui.set("losses", &work.losses);
     let agreed = agree(&work.outline, consent, ui);
     if !matches!(agreed, Ok(true)) {

@@ -7,11 +7,11 @@ use serde_json::json;
 
 use super::{backup_key, revocations, trust};
 use crate::{
-    args::{Destination, Global, IdentityCommand},
-    failure::{Failure, Outcome},
+    args::{Destination, Global, IdentityCommand, Revoke},
+    failure::{Exit, Failure, Outcome},
     render::{since, table, text::to_stderr},
     targets::home,
-    ui::{Ui, announce},
+    ui::{Ui, announce, warn},
 };
 
 const LONGEST_TOKEN: u64 = 30 * 24 * 3600;
@@ -107,7 +107,13 @@ pub async fn run(command: IdentityCommand, global: &Global, ui: &Ui) -> Outcome 
         Authority::load(&home()).map_err(Failure::refused)?;
         revocations::catch_up(name, global).await.map_err(Failure::refused)?;
     }
-    match command {
+    let changes_trust = match &command {
+        IdentityCommand::Revoke(Revoke { consent, .. })
+        | IdentityCommand::Sync(consent)
+        | IdentityCommand::BackupKey { consent, .. } => !consent.dry_run,
+        _ => false,
+    };
+    let outcome = match command {
         IdentityCommand::List => list(ui).map_err(Failure::failed),
         IssueNode { name, address, destination } => {
             issue(&destination, |authority| authority.issue_node(&name, &address), ui).map_err(Failure::refused)
@@ -121,5 +127,13 @@ pub async fn run(command: IdentityCommand, global: &Global, ui: &Ui) -> Outcome 
         IdentityCommand::BackupKey { replace, consent } => backup_key::run(replace, consent, global, ui).await,
         IdentityCommand::Renew(changing) => trust::renew(&changing, global, ui).await,
         IdentityCommand::Rotate(args) => trust::rotate(&args, global, ui).await,
+    };
+    // A revocation that some node has missed stands all the same.
+    if changes_trust && outcome.as_ref().err().is_none_or(|failure| failure.exit == Exit::Failed) {
+        let told = revocations::tell_controller(false, global, ui).await;
+        told.unwrap_or_else(|problem| {
+            warn(&format!("{problem}; run `nodeagent identity sync` with an admin's kubeconfig"))
+        });
     }
+    outcome
 }

@@ -9,6 +9,8 @@ mod certs;
 mod change;
 mod cluster;
 mod control_planes;
+#[cfg(unix)]
+mod controller;
 mod daemonsets;
 mod describe;
 mod doctor;
@@ -127,7 +129,7 @@ async fn dispatch(command: Command, global: &Global, ui: &Ui) -> Outcome {
             control_planes::backup(to, keep, consent, global, ui).await
         }
         Command::Etcd(EtcdCommand::Restore { source, gone, force, consent }) => {
-            control_planes::restore(&RestoreOptions { source, gone, force }, consent, global, ui).await
+            control_planes::restore(RestoreOptions { source, gone, force }, consent, global, ui).await
         }
         Command::Etcd(EtcdCommand::Snapshot { out, changing }) => {
             etcd::snapshot(out.as_deref(), &changing, global, ui).await
@@ -144,6 +146,8 @@ async fn dispatch(command: Command, global: &Global, ui: &Ui) -> Outcome {
         Command::Upgrade(args) => upgrade::upgrade(&args, global, ui).await,
         Command::Reboot(args) => maintenance::reboot(&args, global, ui).await,
         Command::Rollouts(command) => rollouts::run(command, global, ui).await,
+        #[cfg(unix)]
+        Command::Controller(command) => Box::pin(controller::run(command, global, ui)).await,
         Command::Add(args) => add::add(&args, global, ui).await,
         Command::Remove(args) => remove::run(&args, global, ui).await,
         Command::Machines(command) => machines::run(command, global, ui).await,

@@ -5,6 +5,7 @@ use std::time::Duration;
 use nodeagent_fleet::{
     Agents,
     trust::{
+        controller,
         identities::{self, Member, on_each, some_names},
         revocations::Survey,
         whole_fleet::{self, check_is_admin},
@@ -101,4 +102,18 @@ pub async fn sync(consent: Consent, global: &Global, ui: &Ui) -> Outcome {
     }
     let state = format!("not known to be up to date: {}", some_names(missed.iter().map(|(node, _)| &**node)));
     ui.fail_for(missed, |problem| Failure::new(Exit::Failed, also(problem, "then run the same command").state(state)))
+}
+
+/// Passes this directory's trust on to the cluster's controller, if it has one.
+pub async fn tell_controller(is_rotation: bool, global: &Global, ui: &Ui) -> Result<()> {
+    let Ok(cluster) = global.cluster().await else { return Ok(()) };
+    match controller::follow(&cluster, &home(), is_rotation).await {
+        Ok(is_renewed) => {
+            is_renewed.then(|| ui.print("The controller has an identity from the new CA."));
+            Ok(())
+        }
+        // Without one in the ledger, there is most likely no controller to tell.
+        Err(_) if !Ledger::of(&home()).list()?.iter().any(|issued| issued.principal.name == controller::NAME) => Ok(()),
+        Err(problem) => Err(problem.during("the controller is not told")),
+    }
 }

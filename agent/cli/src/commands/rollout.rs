@@ -4,6 +4,7 @@ use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use nodeagent_fleet::{
     Agents, ask_each,
+    etcd::shelf::Shelf,
     job::JobSpec,
     rollout::{self, Check, Gate, Local, Pace, Planned, Request, Rollout, RolloutRunner, Selection},
 };
@@ -17,9 +18,10 @@ use crate::{
 };
 
 /// Not in the identity directory, which holds the key to them.
-pub fn default_backups() -> PathBuf {
+pub fn default_backups() -> Shelf {
     let given = std::env::var_os("XDG_DATA_HOME").map(PathBuf::from).filter(|dir| dir.is_absolute());
-    given.unwrap_or_else(|| std::env::home_dir().unwrap_or_default().join(".local/share")).join("nodeagent/backups")
+    let data = given.unwrap_or_else(|| std::env::home_dir().unwrap_or_default().join(".local/share"));
+    Shelf::Folder(data.join("nodeagent/backups"))
 }
 
 impl GateFlags {
@@ -30,7 +32,8 @@ impl GateFlags {
         let headers = parse(&self.gate_prometheus_header)?;
         let query = self.gate_prometheus.clone().zip(self.gate_query.clone());
         let prometheus = query.map(|(url, query)| Check::Prometheus { url, headers, query });
-        Ok(Gate([http, self.gate_command.clone().map(Check::Command), prometheus].into_iter().flatten().collect()))
+        let single = [http, self.gate_command.clone().map(Check::Command), prometheus].into_iter().flatten();
+        Ok(Gate(single.chain(self.gate_object.iter().cloned().map(Check::Object)).collect()))
     }
 }
 
@@ -49,6 +52,7 @@ impl RolloutFlags {
             canary: self.canary.clone().or(base.canary),
             canary_seconds: self.canary_wait.unwrap_or(base.canary_seconds),
             windows: if self.window.is_empty() { base.windows } else { self.window.clone() },
+            freezes: if self.freeze.is_empty() { base.freezes } else { self.freeze.clone() },
             gate_seconds: self.gate.gate_timeout.unwrap_or(base.gate_seconds).min(A_WEEK),
             balancer_seconds: self.lb_wait.map(|seconds| seconds.min(A_WEEK)).or(base.balancer_seconds),
         }
@@ -65,6 +69,7 @@ impl RolloutFlags {
             skip_gate: self.gate.skip_gate,
             backups: Some(default_backups()),
             backup_dir,
+            ..Local::default()
         })
     }
 }
@@ -163,6 +168,12 @@ pub async fn run(
         };
         let request = Request { selection, work, pace: flags.pace(Pace::default()), local: flags.local()? };
         let (cluster, agents) = (global.cluster().await?, global.fleet()?);
+        #[cfg(unix)]
+        if let Some(freeze) = nodeagent_controller::active_freeze(&cluster).await {
+            crate::ui::warn(&format!(
+                "by the cluster's MaintenancePolicy {freeze}, which holds no command of a person's"
+            ));
+        }
         rollout::plan(&cluster, &agents, request).await.map(|planned| (planned, agents))
     };
     let (planned, agents) = plan.await.map_err(Failure::refused)?;

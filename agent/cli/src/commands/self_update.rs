@@ -88,6 +88,15 @@ pub async fn run(args: &SelfUpdate, global: &Global, ui: &Ui) -> Outcome {
             return Err(Failure::new(Exit::Interrupted, problem.remedy("run the same command to finish")));
         }
     }
+    // It restarts by itself as its node's new program.
+    #[cfg(unix)]
+    match futures::future::OptionFuture::from(cluster.as_ref().map(nodeagent_controller::install::refresh)).await {
+        Some(Ok(true)) => ui.print("The controller has this release's CRDs and rights."),
+        Some(Err(problem)) if problem.code != Code::Forbidden => {
+            ui::warn(&format!("{problem}; run `nodeagent controller install`"))
+        }
+        _ => {}
+    }
     ui.fail_for(passed_over, |problem| Failure::new(Exit::Failed, problem))
 }
 

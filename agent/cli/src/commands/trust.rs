@@ -10,7 +10,7 @@ use nodeagent_fleet::trust::{
 use nodeagent_pki::{Authority, Identity, Issued, Ledger, USER_DAYS};
 use nodeagent_proto::{Code, Problem, Result, Revocation, Serial};
 
-use super::revocations::{ANSWER_LIMIT, gather, learned_steps};
+use super::revocations::{ANSWER_LIMIT, gather, learned_steps, tell_controller};
 use crate::{
     args::{ChangingNodes, Global, Revoke, Rotate, Targets},
     failure::{Exit, Failure, Outcome, also},
@@ -169,6 +169,10 @@ pub async fn rotate(args: &Rotate, global: &Global, ui: &Ui) -> Outcome {
     }
     survey.merged.add_to(&home()).map_err(Failure::refused)?;
     own.revoked = survey.merged;
+    // Once the nodes have moved, a controller that still lacks the new CA is shut out.
+    if args.finish {
+        tell_controller(true, global, ui).await.map_err(Failure::refused)?;
+    }
     let rotated = match authority {
         Some(authority) => rotation::finish(&home(), &members, &own, &authority).await.map(|()| {
             ui.print(&format!("The old CA is retired on {} nodes.", members.len()));
@@ -187,5 +191,7 @@ pub async fn rotate(args: &Rotate, global: &Global, ui: &Ui) -> Outcome {
         Err(Halted::OnNodes(failures)) => return ui.fail_for(failures, halfway),
     }
     members.iter().for_each(|(name, _)| ui.set_for(name, "rotated", true));
+    let told = tell_controller(true, global, ui).await;
+    told.unwrap_or_else(|problem| warn(&format!("{problem}; run `nodeagent controller install --identity-only`")));
     Ok(())
 }

@@ -105,7 +105,14 @@ pub fn preview(planned: &Planned) -> String {
 }
 
 pub fn progress(rollout: &Rollout) -> String {
-    let stages = [NodePhase::Skipped, NodePhase::Down, NodePhase::Refused, NodePhase::RolledBack, NodePhase::Failed];
+    let stages = [
+        NodePhase::Skipped,
+        NodePhase::Down,
+        NodePhase::Deferred,
+        NodePhase::Refused,
+        NodePhase::RolledBack,
+        NodePhase::Failed,
+    ];
     let others =
         stages.map(|stage| (rollout.count(|found| found == stage), stage)).into_iter().filter(|(count, _)| *count > 0);
     let others: String = others.map(|(count, stage)| format!(", {count} {stage}")).collect();

@@ -54,12 +54,12 @@ impl Access {
             | Intent::InstallPatches { .. }
             | Intent::RestorePatches { .. }
             | Intent::Activate { .. }
+            | Intent::Fix {}
             | Intent::RestoreRuntime { .. } => Self::Operator,
             Intent::Reset {}
             | Intent::Leave {}
             | Intent::CleanNetwork {}
             | Intent::RestoreNetwork { .. }
-            | Intent::Fix {}
             | Intent::Provision { .. }
             | Intent::RemoveEtcdMember { .. }
             | Intent::CreateService { .. }

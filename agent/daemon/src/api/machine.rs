@@ -37,6 +37,9 @@ pub async fn doctor(
         join.cri_socket = join.cri_socket.as_deref().map(crate::plans::socket_url).transpose()?;
     }
     let mut diagnosis = crate::diagnose(&agent.host, &request, agent.name().as_deref()).await;
+    if request.join.is_none() && request.shell.is_empty() {
+        agent.metrics.found(&diagnosis.findings);
+    }
     if agent.is_running() {
         let reason = "one is running, and findings may be its doing".into();
         diagnosis.unchecked.push(Unavailable { part: "the operation".into(), reason });

@@ -5,6 +5,8 @@ mod backup;
 mod call;
 mod control_plane;
 mod identity;
+mod image;
+mod kept_backups;
 mod limits;
 mod machine;
 mod openapi;
@@ -32,7 +34,7 @@ use crate::Agent;
 
 /// A route cannot exist without its role. Plans and operations also need the role of their intent.
 pub fn routes() -> Vec<Route> {
-    [machine_routes(), upkeep_routes(), control_plane_routes(), operation_routes(), agent_routes()]
+    [machine_routes(), upkeep_routes(), control_plane_routes(), controller_routes(), operation_routes(), agent_routes()]
         .into_iter()
         .flatten()
         .collect()
@@ -150,6 +152,41 @@ fn control_plane_routes() -> Vec<Route> {
         Route::new("DELETE /v1/etcd/sent/{sha256}", Admin, restore::discard)
             .named("discard_snapshot", "Delete that snapshot, and data that was prepared from it and never used")
             .with::<String>("path", "sha256")
+            .changes(),
+    ]
+}
+
+fn controller_routes() -> Vec<Route> {
+    use Access::Operator;
+    let placed = |route: Route| {
+        ["cluster", "series", "name"].into_iter().fold(route, |route, part| route.with::<String>("path", part))
+    };
+    vec![
+        Route::new("PUT /v1/controller-image", Operator, image::import)
+            .named("import_controller_image", "Give containerd an image of the agent's own program, unless it has that")
+            .gives::<proto::Upload>()
+            .heavy()
+            .changes(),
+        Route::new("DELETE /v1/controller-image", Operator, image::remove)
+            .named("remove_controller_image", "Remove that image")
+            .changes(),
+        Route::new("GET /v1/backups", Operator, kept_backups::list)
+            .named("list_kept_backups", "The places of the encrypted backups that this node keeps")
+            .gives::<Vec<String>>(),
+        placed(Route::new("PUT /v1/backups/{cluster}/{series}/{name}", Operator, kept_backups::receive))
+            .named("keep_backup", "Keep an encrypted backup of this size and checksum")
+            .with::<String>("query", "sha256")
+            .with::<u64>("query", "bytes")
+            .takes_bytes()
+            .gives::<proto::Upload>()
+            .heavy()
+            .changes(),
+        placed(Route::new("GET /v1/backups/{cluster}/{series}/{name}", Operator, kept_backups::send))
+            .named("get_kept_backup", "Its bytes")
+            .answers::<openapi::Bytes>(200, "application/octet-stream")
+            .streams(),
+        placed(Route::new("DELETE /v1/backups/{cluster}/{series}/{name}", Operator, kept_backups::delete))
+            .named("delete_kept_backup", "Delete it")
             .changes(),
     ]
 }

@@ -11,7 +11,9 @@ use super::{Access, Call, Reply};
 use crate::{Agent, patching};
 
 pub async fn updates(State(agent): State<Arc<Agent>>) -> Reply<Json<OsUpdates>> {
-    Ok(Json(patching::updates(&agent.host).await?))
+    let updates = patching::updates(&agent.host).await?;
+    agent.metrics.listed(&updates);
+    Ok(Json(updates))
 }
 
 pub async fn preview(State(agent): State<Arc<Agent>>, Json(patching): Json<Patching>) -> Reply<Json<PatchPreview>> {

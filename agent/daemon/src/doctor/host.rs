@@ -76,9 +76,14 @@ pub fn kernel_settings(evidence: &Evidence) -> Vec<Found> {
     found
 }
 
+/// The share of its disk below which the kubelet evicts pods.
+pub fn eviction_percent(kubelet_config: &serde_json::Value) -> u64 {
+    let threshold = kubelet_config["evictionHard"]["nodefs.available"].as_str();
+    threshold.and_then(|text| text.strip_suffix('%')?.parse().ok()).unwrap_or(10).min(100)
+}
+
 pub fn disk(evidence: &Evidence) -> Vec<Found> {
-    let threshold = evidence.kubelet_config["evictionHard"]["nodefs.available"].as_str();
-    let evicts_at = threshold.and_then(|text| text.strip_suffix('%')?.parse::<u64>().ok()).unwrap_or(10).min(100);
+    let evicts_at = eviction_percent(&evidence.kubelet_config);
     let look = |dir: &str| {
         let (total, free) = files::disk_space(&evidence.paths.join(dir)).ok()?;
         let is_full = free < (total / 100 * evicts_at).max(100 << 20);

@@ -26,6 +26,7 @@ use std::path::PathBuf;
 pub use bundle::{bundle, scrub};
 use duties::Duties;
 pub use evidence::Evidence;
+pub use host::eviction_percent;
 pub use kubeadm::translate;
 use nodeagent_host::Host;
 use nodeagent_proto::{Diagnosis, DoctorRequest, Finding, Problem, ServiceAction, Severity, Unit};

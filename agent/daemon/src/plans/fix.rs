@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use nodeagent_engine::PlanBuilder;
 use nodeagent_host::network::{Configs, owners::BRIDGE};
-use nodeagent_proto::{DoctorRequest, Plan, Problem, ServiceAction, Unit};
+use nodeagent_proto::{DoctorRequest, Finding, Plan, Problem, ServiceAction, Unit};
 
 use super::Planner;
 use crate::{
@@ -35,7 +35,8 @@ impl Planner<'_> {
     pub(super) async fn fix(&self) -> Plan {
         let evidence = Evidence::gather(self.host, &DoctorRequest::default(), self.agent_name).await;
         let (mut plan, mut cures) = (Plan::new("fix what doctor found"), BTreeSet::new());
-        for found in doctor::check(&evidence).into_iter().filter(|found| found.finding.fixable) {
+        let is_due = |finding: &Finding| finding.fixable && !self.ignored_findings.contains(&finding.id);
+        for found in doctor::check(&evidence).into_iter().filter(|found| is_due(&found.finding)) {
             if let Some(problem) = found.cures.iter().find_map(|cure| refusal(cure, &evidence)) {
                 plan.warnings.push(format!("{} is not cured, since {}", found.finding.id, problem.detail));
                 continue;

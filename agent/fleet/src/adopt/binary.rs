@@ -15,7 +15,7 @@ pub struct Binaries(BTreeMap<&'static str, Binary>);
 const WINDOWS: &str = "Windows on amd64";
 
 /// As Kubernetes names it, read from the file's header: its name can lie.
-fn architecture(program: &[u8]) -> Option<&'static str> {
+pub fn architecture(program: &[u8]) -> Option<&'static str> {
     if program.starts_with(b"MZ") {
         let header = u32::from_le_bytes(*program.get(60..)?.first_chunk()?) as usize;
         return program.get(header..)?.starts_with(b"PE\0\0\x64\x86").then_some(WINDOWS);

@@ -19,7 +19,7 @@ use crate::{
     for_each,
 };
 
-pub use binary::{Binaries, Binary};
+pub use binary::{Binaries, Binary, architecture};
 pub use pod::Visits;
 
 /// Each holds a stream through the apiserver.

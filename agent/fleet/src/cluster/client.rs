@@ -33,9 +33,9 @@ const THROTTLE_LIMIT: Duration = Duration::from_secs(60);
 const CALLS_AT_ONCE: usize = 64;
 
 /// The apiserver's considered answer: a value, or a refusal that trying again would not change.
-pub(crate) type Answer<T> = Result<T, Box<Status>>;
+pub type Answer<T> = Result<T, Box<Status>>;
 
-pub(crate) trait Object:
+pub trait Object:
     Resource<DynamicType = ()> + Clone + DeserializeOwned + std::fmt::Debug + Send + Sync + 'static
 {
 }
@@ -47,7 +47,7 @@ impl<K: Resource<DynamicType = ()> + Clone + DeserializeOwned + std::fmt::Debug 
 /// Lease, no write is sent unless that Lease is known to be held.
 #[derive(Clone)]
 pub struct Cluster {
-    pub(crate) client: kube::Client,
+    pub client: kube::Client,
     pub known_as: KnownAs,
     patience: Duration,
     waiting: Arc<dyn Fn(&str) + Send + Sync>,
@@ -61,7 +61,7 @@ pub struct Cluster {
 
 type Remembered = Arc<OnceCell<Box<dyn Any + Send + Sync>>>;
 
-pub(crate) fn refusal(attempt: &str, status: &Status) -> Problem {
+pub fn refusal(attempt: &str, status: &Status) -> Problem {
     let detail = format!("{attempt}: {}", status.message);
     match status.code {
         401 => Problem::new(Code::Forbidden, detail).remedy("renew the credentials in your kubeconfig"),
@@ -103,12 +103,12 @@ impl Cluster {
     }
 
     /// For work in progress, which waits out an outage. Before any work has begun, failing at once is kinder.
-    pub(crate) fn patient(&self, waiting: impl Fn(&str) + Send + Sync + 'static) -> Self {
+    pub fn patient(&self, waiting: impl Fn(&str) + Send + Sync + 'static) -> Self {
         Self { patience: OUTAGE_LIMIT, waiting: Arc::new(waiting), ..self.clone() }
     }
 
     /// For one preview of many nodes, in which what they all ask [`Self::once`] is looked up for the first only.
-    pub(crate) fn remembering(&self) -> Self {
+    pub fn remembering(&self) -> Self {
         Self { remembered: Some(Arc::default()), ..self.clone() }
     }
 
@@ -127,7 +127,7 @@ impl Cluster {
         found.downcast_ref::<T>().expect("each name is used with one type").clone()
     }
 
-    pub(crate) fn fenced(&self, fence: Fence) -> Self {
+    pub fn fenced(&self, fence: Fence) -> Self {
         Self { fences: [&self.fences[..], &[fence]].concat(), ..self.clone() }
     }
 
@@ -203,24 +203,17 @@ impl Cluster {
         }
     }
 
-    pub(crate) async fn read<T, F: Future<Output = kube::Result<T>>>(
-        &self,
-        attempt: &str,
-        call: impl Fn() -> F,
-    ) -> Result<T> {
+    pub async fn read<T, F: Future<Output = kube::Result<T>>>(&self, attempt: &str, call: impl Fn() -> F) -> Result<T> {
         self.call(false, call).await?.map_err(|status| refusal(attempt, &status))
     }
 
     /// The call may be repeated after it took effect, so callers expect "already exists" and "conflict".
-    pub(crate) async fn write<T, F: Future<Output = kube::Result<T>>>(
-        &self,
-        call: impl Fn() -> F,
-    ) -> Result<Answer<T>> {
+    pub async fn write<T, F: Future<Output = kube::Result<T>>>(&self, call: impl Fn() -> F) -> Result<Answer<T>> {
         self.call(true, call).await
     }
 
     /// Writes, taking a refusal with one of the `harmless` codes as success.
-    pub(crate) async fn ensure<T, F: Future<Output = kube::Result<T>>>(
+    pub async fn ensure<T, F: Future<Output = kube::Result<T>>>(
         &self,
         attempt: &str,
         harmless: &[u16],
@@ -232,11 +225,11 @@ impl Cluster {
         }
     }
 
-    pub(crate) async fn get<K: Object>(&self, api: &Api<K>, name: &str) -> Result<Option<K>> {
+    pub async fn get<K: Object>(&self, api: &Api<K>, name: &str) -> Result<Option<K>> {
         self.read(&format!("reading {} {name}", K::kind(&())), || api.get_opt(name)).await
     }
 
-    pub(crate) async fn list<K: Object>(&self, api: &Api<K>, filter: ListParams) -> Result<Vec<K>> {
+    pub async fn list<K: Object>(&self, api: &Api<K>, filter: ListParams) -> Result<Vec<K>> {
         self.list_trimmed(api, filter, |_| {}).await
     }
 
@@ -305,14 +298,11 @@ impl Cluster {
         Self { fences: Vec::new(), ..self.clone() }
     }
 
-    pub(crate) fn all<K: Object>(&self) -> Api<K> {
+    pub fn all<K: Object>(&self) -> Api<K> {
         Api::all(self.client.clone())
     }
 
-    pub(crate) fn within<K: Object + Resource<Scope = k8s_openapi::NamespaceResourceScope>>(
-        &self,
-        namespace: &str,
-    ) -> Api<K> {
+    pub fn within<K: Object + Resource<Scope = k8s_openapi::NamespaceResourceScope>>(&self, namespace: &str) -> Api<K> {
         Api::namespaced(self.client.clone(), namespace)
     }
 
@@ -322,7 +312,7 @@ impl Cluster {
     }
 
     /// While control planes differ, a kubelet may meet any of them.
-    pub(crate) async fn oldest_apiserver(&self) -> Result<Version> {
+    pub async fn oldest_apiserver(&self) -> Result<Version> {
         let (api, filter) =
             (self.within::<Pod>("kube-system"), ListParams::default().labels("component=kube-apiserver"));
         let look = async { tokio::try_join!(self.version(), self.list(&api, filter)) };

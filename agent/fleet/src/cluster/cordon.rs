@@ -19,7 +19,7 @@ use crate::{
 };
 
 /// Applies the merge patch that `change` asks for, if the Node is still as `change` saw it. Says whether it wrote.
-pub(crate) async fn edit(cluster: &Cluster, name: &str, change: impl Fn(&Node) -> Option<Value>) -> Result<bool> {
+pub async fn edit(cluster: &Cluster, name: &str, change: impl Fn(&Node) -> Option<Value>) -> Result<bool> {
     try_edit(cluster, name, |node| Ok(change(node))).await
 }
 

@@ -14,18 +14,20 @@ use crate::{Cluster, random_name};
 
 impl Cluster {
     /// A courtesy: nothing fails, or waits long, for want of an Event.
-    pub(crate) async fn announce(&self, node: &str, reason: &str, text: &str, problem: Option<&Problem>) {
+    pub async fn announce(&self, node: &str, reason: &str, text: &str, problem: Option<&Problem>) {
+        // The name stands for the uid, as in the kubelet's own Events, so they outlast a recreated Node.
+        let (kind, name) = (Some("Node".into()), Some(node.to_owned()));
+        let subject = ObjectReference { kind, uid: name.clone(), name, ..ObjectReference::default() };
+        self.announce_on(subject, reason, text, problem).await;
+    }
+
+    /// The same, on any object that has no namespace.
+    pub async fn announce_on(&self, subject: ObjectReference, reason: &str, text: &str, problem: Option<&Problem>) {
         let message = problem.map_or(text.to_owned(), |problem| format!("{text}: {problem}"));
         let now = Some(Time(Timestamp::now()));
         let event = Event {
             metadata: ObjectMeta { name: Some(format!("nodeagent.{}", random_name(16))), ..ObjectMeta::default() },
-            // The name stands for the uid, as in the kubelet's own Events, so they outlast a recreated Node.
-            involved_object: ObjectReference {
-                kind: Some("Node".into()),
-                name: Some(node.into()),
-                uid: Some(node.into()),
-                ..ObjectReference::default()
-            },
+            involved_object: subject,
             reason: Some(reason.into()),
             message: Some(redact(&message).chars().take(1000).collect()),
             type_: Some(if problem.is_some() { "Warning" } else { "Normal" }.into()),

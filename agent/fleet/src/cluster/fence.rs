@@ -17,7 +17,7 @@ pub(super) fn is_trusted((monotonic, wall): Renewed) -> bool {
 
 /// Says whether this driver may still change anything. Its sender is dropped when the Lease is lost.
 #[derive(Clone)]
-pub(crate) struct Fence {
+pub struct Fence {
     pub(super) renewals: watch::Receiver<Renewed>,
     pub(super) subject: &'static str,
 }

@@ -33,7 +33,7 @@ const BRIEF: &str = "nodeagent/single-node";
 
 /// Who asks for a Lease.
 #[derive(Clone)]
-pub(crate) struct Holder {
+pub struct Holder {
     pub name: String,
     /// An earlier holder that is known to have stopped, and so is not waited for.
     pub succeeds: String,
@@ -113,7 +113,7 @@ pub(crate) async fn live_holder(cluster: &Cluster, name: &str) -> Result<Option<
 }
 
 /// As [`live_holder`], but a renewal of a moment ago is believed. So a report can lag a death by one renewal.
-pub(crate) async fn is_held(cluster: &Cluster, name: &str) -> Result<bool> {
+pub async fn is_held(cluster: &Cluster, name: &str) -> Result<bool> {
     match look_at(cluster, name).await? {
         None => Ok(false),
         Some(seen) if seen.age() < RENEW_EVERY + POLL => Ok(true),
@@ -168,7 +168,7 @@ impl Renewer {
 }
 
 /// A Lease that is held, and renewed until it is dropped.
-pub(crate) struct Lease {
+pub struct Lease {
     api: Api<LeaseObject>,
     name: String,
     holder: String,

@@ -1,20 +1,24 @@
 //! A live view of some objects, so that waits are watches and not sleeps.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, fmt::Debug, time::Duration};
 
 use futures::{StreamExt, stream::BoxStream};
 use kube::{
-    Api, ResourceExt,
+    Api, Resource, ResourceExt,
     runtime::{
         WatchStreamExt,
         watcher::{self, Event},
     },
 };
+use serde::de::DeserializeOwned;
 
 use crate::cluster::Object;
 
 /// Lists in pages, then watches. After a failure it carries on, and after an expired watch it lists again.
-pub(crate) fn events<K: Object>(api: Api<K>, config: watcher::Config) -> BoxStream<'static, watcher::Result<Event<K>>> {
+pub fn events<K: Resource + Clone + DeserializeOwned + Debug + Send + 'static>(
+    api: Api<K>,
+    config: watcher::Config,
+) -> BoxStream<'static, watcher::Result<Event<K>>> {
     // A short watch bounds how long a dead connection can pass for a quiet one.
     let events = watcher::watcher(api, config.timeout(15)).modify(|object| object.meta_mut().managed_fields = None);
     let paced = events.then(async |event| {

@@ -1,7 +1,8 @@
-//! A backup of etcd and the control plane's keys, from a healthy member to a folder or a bucket.
+//! A backup of etcd and the control plane's keys, from a healthy member to a shelf.
 
 use std::num::NonZeroUsize;
 
+use jiff::{Timestamp, civil::DateTime, tz::TimeZone};
 use nodeagent_pki::Recipient;
 use nodeagent_proto::{Context, Intent, Problem, Result, Snapshot};
 use serde::Serialize;
@@ -37,9 +38,20 @@ pub struct BackedUp {
     pub pruned: Vec<String>,
 }
 
+fn regular(planes: &ControlPlanes, to: &Shelf) -> Result<Shelf> {
+    Ok(to.join(&format!("{}/regular", cluster_dir(planes.ca_hash()?))))
+}
+
 impl<'a> Backup<'a> {
+    /// When the newest regular backup there was taken, by its name.
+    pub async fn newest(planes: &ControlPlanes, to: &Shelf) -> Result<Option<Timestamp>> {
+        let taken = |place: &Shelf| DateTime::strptime("%Y%m%dT%H%M%S", place.name().get(..15)?).ok();
+        let newest = regular(planes, to)?.list().await?.iter().filter_map(taken).max();
+        Ok(newest.and_then(|time| TimeZone::UTC.to_timestamp(time).ok()))
+    }
+
     pub async fn plan(planes: &'a ControlPlanes, to: &Shelf, keep: Option<NonZeroUsize>) -> Result<Self> {
-        let (etcd, dir) = (planes.etcd(), to.join(&format!("{}/regular", cluster_dir(planes.ca_hash()?))));
+        let (etcd, dir) = (planes.etcd(), regular(planes, to)?);
         let mut outline = Outline::new(format!("back up etcd to {dir}"));
         if let Some(alarm) = etcd.alarms.iter().find(|alarm| *alarm != "NOSPACE") {
             let detail = format!("etcd has the alarm {alarm}, so no member can be trusted");
@@ -63,7 +75,7 @@ impl<'a> Backup<'a> {
             let own = &planes.agents.identity;
             let usable = async {
                 let mut plan = preview(&from.agent, &Intent::EtcdSnapshot {}.into()).await?;
-                backup_key::preview(own, &from.agent, dir.to_string().as_ref(), &mut plan).await?;
+                backup_key::preview(own, &from.agent, &dir, &mut plan).await?;
                 plan.check_runnable().map(|()| plan)
             };
             match usable.await {
@@ -89,12 +101,9 @@ impl<'a> Backup<'a> {
         let output = ended.progress.steps.last().map(|step| step.output.clone()).unwrap_or_default();
         let snapshot: Snapshot = serde_json::from_value(output).context("reading what was taken")?;
         let name = snapshot.path.rsplit('/').next().unwrap_or_default();
-        let (place, scratch) =
-            (self.dir.join(&file_name(node, name)?), tempfile::tempdir().context("making a temporary directory")?);
-        let file = match &place {
-            Shelf::Folder(file) => file.clone(),
-            Shelf::Bucket { .. } => scratch.path().join(place.name()),
-        };
+        let place = self.dir.join(&file_name(node, name)?);
+        let draft = place.draft()?;
+        let file = draft.path().to_owned();
         download(agent, name, &snapshot.sha256, &file).await?;
         let (key, held) = (backup_key::key_of(agent).await?, own.dir.as_deref().map(Recipient::held_in).transpose()?);
         let home = own.dir.as_deref().filter(|_| key.zip(held).is_some_and(|(key, held)| held.contains(&key)));

@@ -15,5 +15,5 @@ pub use backup::{BackedUp, Backup};
 pub use certificates::{Renewal, Renewed};
 pub use defragment::Defragmentation;
 pub use members::{ControlPlanes, Member};
-pub use operate::{Event, Observer, Outline};
+pub use operate::{Event, Observer, Outline, operate, within_budget};
 pub use restore::{Restoration, RestoreOptions, Restored};

@@ -82,7 +82,7 @@ async fn begin(agent: &Client, request: &OperationRequest, key: &str) -> Result<
 }
 
 /// Returns the operation if it has succeeded.
-pub(super) async fn operate(
+pub async fn operate(
     node: &str,
     agent: &Client,
     request: &OperationRequest,
@@ -118,7 +118,7 @@ pub(super) async fn operate_on(
 }
 
 /// Does `work` under the cluster's disruption budget. A cluster that takes no writes has no job at work to collide with.
-pub(super) async fn within_budget<T>(
+pub async fn within_budget<T>(
     cluster: Result<&Cluster>,
     agents: &Agents,
     observer: Observer<'_>,

@@ -6,6 +6,8 @@ use nodeagent_client::Client;
 use nodeagent_pki::{BACKUP_KEY_FILE, Identity, Recipient, Role};
 use nodeagent_proto::{Code, Plan, Problem, Result};
 
+use super::shelf::Shelf;
+
 pub async fn key_of(agent: &Client) -> Result<Option<Recipient>> {
     let key = agent.backup_key().await.map_err(|problem| match problem.code {
         Code::Unsupported => Problem::new(Code::Unsupported, "its agent is too old to encrypt a backup")
@@ -46,20 +48,21 @@ pub(crate) async fn settle(own: &Identity, agent: &Client) -> Result<()> {
 }
 
 /// Follows links as far as the path exists.
-fn is_inside(dir: &Path, home: &Path) -> bool {
+fn is_inside(dir: &Shelf, home: &Path) -> bool {
+    let Shelf::Folder(dir) = dir else { return false };
     let real = dir.ancestors().find_map(|dir| dir.canonicalize().ok());
     real.zip(home.canonicalize().ok()).is_some_and(|(dir, home)| dir.starts_with(home))
 }
 
 /// Says in `plan` who can open a backup in `dir`, or refuses one that would be no use or no secret.
-pub(crate) async fn preview(own: &Identity, agent: &Client, dir: &Path, plan: &mut Plan) -> Result<()> {
+pub(crate) async fn preview(own: &Identity, agent: &Client, dir: &Shelf, plan: &mut Plan) -> Result<()> {
     let key = expected(own, agent).await?;
     let held = own.dir.as_deref().map(Recipient::held_in).transpose()?.unwrap_or_default();
     if own.dir.as_deref().is_some_and(|home| !held.is_empty() && is_inside(dir, home)) {
-        let detail = format!("{} is inside the directory that holds the key to its backups", dir.display());
+        let detail = format!("{dir} is inside the directory that holds the key to its backups");
         return Err(Problem::blocked(detail, "name a directory outside NODEAGENT_HOME"));
     }
-    plan.notes.push(format!("Its backup goes to {}, encrypted on the node to {key}", dir.display()));
+    plan.notes.push(format!("Its backup goes to {dir}, encrypted on the node to {key}"));
     if !held.contains(&key) {
         plan.warnings.push(format!(
             "You cannot open that backup: a restore needs the fleet's {BACKUP_KEY_FILE}. If that is lost, first run `nodeagent identity backup-key --replace`"

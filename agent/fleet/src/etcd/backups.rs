@@ -4,17 +4,18 @@
 //! way from one version form a series, and only whole series are pruned.
 
 use std::{
+    collections::BTreeMap,
     fs::{self, File},
     io::Write,
-    path::{Path, PathBuf},
-    sync::LazyLock,
+    path::Path,
 };
 
 use futures::TryStreamExt;
 use nodeagent_client::Client;
-use nodeagent_proto::{Context, Problem, Result, Version};
-use regex::Regex;
+use nodeagent_proto::{Context, Problem, Result, Version, is_backup_name};
 use serde::{Deserialize, Serialize};
+
+use super::shelf::Shelf;
 
 /// The upgrade under way, the last one, and one to spare.
 pub const KEPT_SERIES: usize = 3;
@@ -26,20 +27,10 @@ pub struct Series {
     from: Version,
 }
 
-fn name_of(path: &Path) -> &str {
-    path.file_name().and_then(|name| name.to_str()).unwrap_or_default()
-}
-
-pub(crate) fn is_backup(name: &str) -> bool {
-    static NAME: LazyLock<Regex> =
-        LazyLock::new(|| Regex::new(r"^\d{8}T\d{6}Z-[\w.-]+\.tar\.age$").expect("a constant"));
-    NAME.is_match(name)
-}
-
 /// The name of a node's backup of this snapshot. That comes from the node, and must not lead out of the directory.
 pub fn file_name(node: &str, snapshot: &str) -> Result<String> {
     let name = format!("{}-{node}.tar.age", snapshot.trim_start_matches("etcd-").trim_end_matches(".db"));
-    is_backup(&name)
+    is_backup_name(&name)
         .then_some(name)
         .ok_or_else(|| Problem::failed(format!("the agent names its snapshot {snapshot:?}")))
 }
@@ -75,57 +66,50 @@ pub(crate) fn cluster_dir(ca_hash: &str) -> String {
     )
 }
 
-/// In name order, and never through a link.
-fn list(dir: &Path, is_wanted: impl Fn(&str) -> bool) -> Result<Vec<PathBuf>> {
-    let entries = fs::read_dir(dir).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
-    let mut paths: Vec<PathBuf> = entries.context(format!("listing {}", dir.display()))?;
-    paths.retain(|path| is_wanted(name_of(path)) && !path.is_symlink());
-    paths.sort();
-    Ok(paths)
-}
-
 impl Series {
     pub fn new(ca_hash: &str, from: Version) -> Self {
         Self { cluster: ca_hash.trim_start_matches("sha256:").chars().take(12).collect(), from }
     }
 
-    fn cluster_dir(&self, top: &Path) -> PathBuf {
-        top.join(cluster_dir(&self.cluster))
+    fn name(&self) -> String {
+        format!("from-{}", self.from)
     }
 
-    pub fn dir(&self, top: &Path) -> PathBuf {
-        self.cluster_dir(top).join(format!("from-{}", self.from))
+    pub fn dir(&self, top: &Shelf) -> Shelf {
+        top.join(&cluster_dir(&self.cluster)).join(&self.name())
     }
 
     /// Deletes this cluster's backups but for this series and the newest others, and returns them. It touches nothing
     /// that is not named and placed as ours are.
-    pub fn prune(&self, top: &Path) -> Result<Vec<PathBuf>> {
-        let is_series = |name: &str| {
-            name.strip_prefix("from-").is_some_and(|version| Version::try_from(version.to_owned()).is_ok())
+    pub async fn prune(&self, top: &Shelf) -> Result<Vec<Shelf>> {
+        let is_other_series = |name: &str| {
+            name != self.name()
+                && name.strip_prefix("from-").is_some_and(|version| Version::try_from(version.to_owned()).is_ok())
         };
-        let mut others = Vec::new();
-        for dir in
-            list(&self.cluster_dir(top), is_series)?.into_iter().filter(|dir| dir.is_dir() && *dir != self.dir(top))
-        {
-            let backups = list(&dir, is_backup)?;
-            others.extend(backups.last().map(|newest| name_of(newest).to_owned()).map(|newest| (newest, dir, backups)));
-        }
-        others.sort();
-        let mut deleted = Vec::new();
-        for (_, dir, backups) in others.into_iter().rev().skip(KEPT_SERIES - 1) {
-            for backup in backups {
-                fs::remove_file(&backup).context(format!("removing {}", backup.display()))?;
-                deleted.push(backup);
+        let (cluster, mut others) = (top.join(&cluster_dir(&self.cluster)), BTreeMap::<_, Vec<_>>::new());
+        for backup in cluster.list().await? {
+            if is_other_series(&backup.parent().name()) && backup.parent().parent().name() == cluster.name() {
+                others.entry(backup.parent().name()).or_default().push(backup);
             }
-            // Refused while anything of someone else's is in it.
-            let _ = fs::remove_dir(dir);
         }
-        Ok(deleted)
+        let mut others: Vec<_> = others.into_values().collect();
+        others.sort_by_key(|backups| backups.last().map(Shelf::name));
+        let doomed: Vec<_> = others.into_iter().rev().skip(KEPT_SERIES - 1).flatten().collect();
+        for backup in &doomed {
+            backup.delete().await?;
+            if let Shelf::Folder(dir) = backup.parent() {
+                // Refused while anything else is in it.
+                let _ = fs::remove_dir(dir);
+            }
+        }
+        Ok(doomed)
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::path::PathBuf;
+
     use super::*;
 
     #[test]
@@ -133,36 +117,37 @@ mod tests {
         assert_eq!(file_name("cp", "etcd-20260102T030405Z-ab.db").unwrap(), "20260102T030405Z-ab-cp.tar.age");
         assert!(["../x", "etcd-20260102T030405Z-/../../x.db", ""].iter().all(|name| file_name("cp", name).is_err()));
         assert_eq!(
-            Series::new("/../ab", Version::within("1.32.3").unwrap()).dir(Path::new("b")),
-            Path::new("b/cluster-ab/from-1.32.3")
+            Series::new("/../ab", Version::within("1.32.3").unwrap()).dir(&Shelf::Folder("b".into())).to_string(),
+            "b/cluster-ab/from-1.32.3"
         );
     }
 
-    #[test]
-    fn only_old_series_of_the_same_cluster_are_pruned_however_often_one_is_tried() {
+    #[tokio::test]
+    async fn only_old_series_of_the_same_cluster_are_pruned_however_often_one_is_tried() {
         let top = tempfile::tempdir().unwrap();
+        let shelf = Shelf::Folder(top.path().into());
+        let dir = |series: Series| PathBuf::from(series.dir(&shelf).to_string());
         let series =
             |cluster: &str, minor: u32| Series::new(cluster, Version::within(&format!("1.{minor}.0")).unwrap());
         let plant = |path: PathBuf| {
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(&path, "").map(|()| path).unwrap()
         };
-        let backup = |series: Series, day: u32| {
-            plant(series.dir(top.path()).join(format!("202601{day:02}T000000Z-1-cp.tar.age")))
-        };
+        let backup = |series: Series, day: u32| plant(dir(series).join(format!("202601{day:02}T000000Z-1-cp.tar.age")));
         let old = [backup(series("aa", 29), 1), backup(series("aa", 30), 2)];
         let mut kept = vec![
             backup(series("aa", 31), 3),
             backup(series("aa", 32), 4),
             backup(series("bb", 28), 1),
-            plant(series("aa", 29).dir(top.path()).join("etcd.db")),
+            plant(dir(series("aa", 29)).join("etcd.db")),
             plant(top.path().join("cp-20250101T000000Z-1/etcd.db")),
         ];
         // The node's clock has gone back, too.
         kept.extend((0..9).map(|day| backup(series("aa", 33), day / 4)));
-        let mut deleted = series("aa", 33).prune(top.path()).unwrap();
+        let deleted = series("aa", 33).prune(&shelf).await.unwrap();
+        let mut deleted: Vec<_> = deleted.iter().map(|place| PathBuf::from(place.to_string())).collect();
         deleted.sort();
         assert_eq!(deleted, old);
-        assert!(kept.iter().all(|path| path.exists()) && !series("aa", 30).dir(top.path()).exists());
+        assert!(kept.iter().all(|path| path.exists()) && !dir(series("aa", 30)).exists());
     }
 }

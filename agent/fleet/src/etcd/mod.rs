@@ -2,5 +2,6 @@
 
 pub mod backup_key;
 pub mod backups;
+pub mod keepers;
 pub mod shelf;
 pub(crate) mod source;

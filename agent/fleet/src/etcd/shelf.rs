@@ -1,4 +1,4 @@
-//! Where backups are kept: a folder, or a prefix in an S3 bucket.
+//! Where backups are kept: a folder, a prefix in an S3 bucket, or the cluster's own nodes.
 
 use std::{
     fmt,
@@ -10,7 +10,7 @@ use std::{
 };
 
 use futures::TryStreamExt;
-use nodeagent_proto::{Code, Context, Problem, Result, causes};
+use nodeagent_proto::{Code, Context, Problem, Result, causes, is_backup_name};
 use object_store::{
     ClientOptions, ObjectStore, ObjectStoreExt, RetryConfig, WriteMultipart,
     aws::{AmazonS3, AmazonS3Builder},
@@ -19,20 +19,29 @@ use object_store::{
 use sha2::{Digest, Sha256};
 use tempfile::TempPath;
 
-use super::backups::is_backup;
+use super::keepers::Keepers;
 
 #[derive(Clone, Debug)]
 pub enum Shelf {
     Folder(PathBuf),
-    Bucket { name: String, prefix: Key },
+    Bucket {
+        name: String,
+        prefix: Key,
+    },
+    /// Text names no keepers, and [`Shelf::kept_by`] does.
+    Nodes {
+        keepers: Keepers,
+        prefix: Key,
+    },
 }
 
 impl FromStr for Shelf {
     type Err = Problem;
 
     fn from_str(text: &str) -> Result<Self> {
-        let invalid =
-            || Problem::invalid(format!("{text:?} is no place for backups"), "give a path, or s3://BUCKET/PREFIX");
+        let invalid = || {
+            Problem::invalid(format!("{text:?} is no place for backups"), "give a path, s3://BUCKET/PREFIX or nodes://")
+        };
         match text.split_once("://") {
             None if !text.trim().is_empty() => Ok(Self::Folder(text.into())),
             Some((scheme, rest)) if scheme.eq_ignore_ascii_case("s3") => {
@@ -40,6 +49,9 @@ impl FromStr for Shelf {
                 let is_name = !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c));
                 let prefix = Key::parse(prefix).ok().filter(|_| is_name).ok_or_else(invalid)?;
                 Ok(Self::Bucket { name: name.into(), prefix })
+            }
+            Some(("nodes", rest)) => {
+                Ok(Self::Nodes { keepers: Keepers::default(), prefix: Key::parse(rest).map_err(|_| invalid())? })
             }
             _ => Err(invalid()),
         }
@@ -51,6 +63,7 @@ impl fmt::Display for Shelf {
         match self {
             Self::Folder(path) => path.display().fmt(f),
             Self::Bucket { name, prefix } => write!(f, "s3://{name}/{prefix}"),
+            Self::Nodes { prefix, .. } => write!(f, "nodes://{prefix}"),
         }
     }
 }
@@ -88,36 +101,47 @@ impl Local {
 }
 
 impl Shelf {
+    /// Any other place stays as it is.
+    pub fn kept_by(self, keepers: impl FnOnce() -> Keepers) -> Self {
+        match self {
+            Self::Nodes { prefix, .. } => Self::Nodes { keepers: keepers(), prefix },
+            other => other,
+        }
+    }
+
+    fn moved(&self, of_folder: impl FnOnce(&Path) -> PathBuf, of_prefix: impl FnOnce(&Key) -> Key) -> Self {
+        let mut moved = self.clone();
+        match &mut moved {
+            Self::Folder(path) => *path = of_folder(path),
+            Self::Bucket { prefix, .. } | Self::Nodes { prefix, .. } => *prefix = of_prefix(prefix),
+        }
+        moved
+    }
+
     /// `below` has `/` between its parts.
     pub(crate) fn join(&self, below: &str) -> Self {
-        match self {
-            Self::Folder(path) => Self::Folder(path.join(below)),
-            Self::Bucket { name, prefix } => Self::Bucket {
-                name: name.clone(),
-                prefix: prefix.parts().chain(below.split('/').map(Into::into)).collect(),
-            },
-        }
+        self.moved(|path| path.join(below), |prefix| prefix.parts().chain(below.split('/').map(Into::into)).collect())
     }
 
     pub(crate) fn name(&self) -> String {
         match self {
             Self::Folder(path) => path.file_name().unwrap_or_default().to_string_lossy().into_owned(),
-            Self::Bucket { prefix, .. } => prefix.filename().unwrap_or_default().into(),
+            Self::Bucket { prefix, .. } | Self::Nodes { prefix, .. } => prefix.filename().unwrap_or_default().into(),
         }
     }
 
     pub(crate) fn parent(&self) -> Self {
+        self.moved(
+            |path| std::path::absolute(path).ok().and_then(|it| it.parent().map(Into::into)).unwrap_or_default(),
+            |prefix| prefix.parts().take(prefix.parts().count().saturating_sub(1)).collect(),
+        )
+    }
+
+    /// Where a backup for this place is written first.
+    pub(crate) fn draft(&self) -> Result<Local> {
         match self {
-            Self::Folder(path) => Self::Folder(
-                std::path::absolute(path).ok().and_then(|it| it.parent().map(Into::into)).unwrap_or_default(),
-            ),
-            Self::Bucket { name, prefix } => {
-                let parts: Vec<_> = prefix.parts().collect();
-                Self::Bucket {
-                    name: name.clone(),
-                    prefix: parts.iter().take(parts.len().saturating_sub(1)).cloned().collect(),
-                }
-            }
+            Self::Folder(path) => Ok(Local::Own(path.clone())),
+            _ => Ok(Local::Copy(tempfile::NamedTempFile::new().context("making a temporary file")?.into_temp_path())),
         }
     }
 
@@ -150,8 +174,13 @@ impl Shelf {
                 found
                     .extend(all.into_iter().map(|object| Self::Bucket { name: name.clone(), prefix: object.location }));
             }
+            Self::Nodes { keepers, prefix } => {
+                let places = keepers.list().await?.into_iter().filter_map(|place| Key::parse(place).ok());
+                let here = places.filter(|place| place.prefix_matches(prefix));
+                found.extend(here.map(|prefix| Self::Nodes { keepers: keepers.clone(), prefix }));
+            }
         }
-        found.retain(|file| is_backup(&file.name()));
+        found.retain(|file| is_backup_name(&file.name()));
         found.sort_by_key(Self::name);
         Ok(found)
     }
@@ -160,6 +189,10 @@ impl Shelf {
         let (name, key) = match self {
             Self::Folder(path) => return Ok(Local::Own(path.clone())),
             Self::Bucket { name, prefix } => (name, prefix),
+            Self::Nodes { keepers, prefix } => {
+                let copy = self.draft()?;
+                return keepers.fetch(prefix.as_ref(), copy.path()).await.map(|()| copy);
+            }
         };
         let mut copy = tempfile::NamedTempFile::new().context("making a temporary file")?;
         let mut chunks = open(name)?.get(key).await.map_err(|error| self.explain(&error))?.into_stream();
@@ -169,9 +202,13 @@ impl Shelf {
         Ok(Local::Copy(copy.into_temp_path()))
     }
 
-    /// Puts the file into the bucket, and reads it back.
+    /// Puts the [`Self::draft`] in its place, and makes sure that it is whole there.
     pub(crate) async fn upload(&self, file: &Path) -> Result<()> {
-        let Self::Bucket { name, prefix: key } = self else { return Ok(()) };
+        let (name, key) = match self {
+            Self::Folder(_) => return Ok(()),
+            Self::Bucket { name, prefix } => (name, prefix),
+            Self::Nodes { keepers, prefix } => return keepers.store(prefix.as_ref(), file).await,
+        };
         let (bucket, explain, reading) =
             (open(name)?, |error| self.explain(&error), format!("reading {}", file.display()));
         let (mut input, mut part) = (File::open(file).context(&reading)?, vec![0; 1 << 20]);
@@ -197,6 +234,7 @@ impl Shelf {
         match self {
             Self::Folder(path) => std::fs::remove_file(path).context(format!("removing {self}")),
             Self::Bucket { name, prefix } => open(name)?.delete(prefix).await.map_err(|error| self.explain(&error)),
+            Self::Nodes { keepers, prefix } => keepers.delete(prefix.as_ref()).await,
         }
     }
 }

@@ -90,7 +90,7 @@ impl Source {
     pub async fn find(given: &Shelf, ca_hash: &str, home: &Path) -> Result<Self> {
         let is_file = match given {
             Shelf::Folder(path) => path.is_file() || is_unpacked(given),
-            Shelf::Bucket { .. } => [".age", ".db"].iter().any(|end| given.name().ends_with(end)),
+            _ => [".age", ".db"].iter().any(|end| given.name().ends_with(end)),
         };
         if is_file {
             return Self::open(given.clone(), home).await;

@@ -1,13 +1,13 @@
 //! What a job's steps work with.
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use nodeagent_client::Client;
 use nodeagent_engine::Notes;
 use nodeagent_proto::{Claim, Code, Problem, Result, Status};
 
 use super::{budget::Budget, options::DisruptionOptions, store::StoredRecord};
-use crate::{Agents, Cluster};
+use crate::{Agents, Cluster, etcd::shelf::Shelf};
 
 /// A running job's ways to its node. Both are fenced: once another driver has taken over, neither the apiserver nor the
 /// agent is sent another change.
@@ -19,7 +19,7 @@ pub struct JobContext {
     pub(super) claim: Claim,
     pub(super) record: Arc<StoredRecord>,
     pub(super) budget: Arc<Budget>,
-    pub(super) backups: Option<PathBuf>,
+    pub(super) backups: Option<Shelf>,
     /// Of the command that drives it now, which may allow more than the one that planned it.
     pub(super) options: DisruptionOptions,
 }

@@ -1,11 +1,9 @@
 //! What a job is told besides its kind.
 
-use std::path::PathBuf;
-
 use nodeagent_proto::{Problem, Result, Version};
 use serde::{Deserialize, Serialize};
 
-use crate::drain;
+use crate::{drain, etcd::shelf::Shelf};
 
 const A_DAY: u64 = 24 * 3600;
 
@@ -37,8 +35,8 @@ impl DisruptionOptions {
 /// What belongs to the driver, and so is not stored.
 #[derive(Clone, Debug, Default)]
 pub struct PlanContext {
-    /// Where on this machine a control plane's backup is copied to.
-    pub backups: Option<PathBuf>,
+    /// Where a control plane's backup is copied to.
+    pub backups: Option<Shelf>,
     /// How long load balancers get to let go of the node. By default that depends on whether the cluster has any.
     pub balancer_seconds: Option<u64>,
     pub rollout: Option<RolloutContext>,

@@ -6,7 +6,7 @@ use jiff::SignedDuration;
 use k8s_openapi::api::core::v1::{Node, NodeStatus};
 use kube::{ResourceExt, api::ObjectMeta};
 use nodeagent_engine::{Action, replay};
-use nodeagent_proto::{Event, Plan, Progress, State, Undone};
+use nodeagent_proto::{Event, Plan, Progress, State, StepState, Undone};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
@@ -17,6 +17,8 @@ use crate::{
     random_name,
 };
 
+/// The name of that step.
+pub const DRAIN: &str = "drain";
 pub const FORMAT_VERSION: u32 = 2;
 /// For this long, a Node that has gone or been made anew is taken for an accident that a record can mend.
 pub const RECENT: SignedDuration = SignedDuration::from_hours(1);
@@ -154,6 +156,11 @@ impl Record {
 
     pub(crate) fn has_begun<A: Action>(&self) -> bool {
         self.progress().step(A::NAME).is_some()
+    }
+
+    /// How far its drain is, if it has begun.
+    pub fn drain_state(&self) -> Option<StepState> {
+        self.progress().step(DRAIN).map(|step| step.state)
     }
 
     /// Whether it has ended with nothing left for a retry or a rollback to clear up.

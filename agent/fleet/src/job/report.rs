@@ -11,7 +11,7 @@ use super::{
     steps::{
         backup::CopyBackup,
         host::{Replace, Snapshot},
-        node::{Cordon, Uncordon},
+        node::{Cordon, Drain, Uncordon},
         on_host::Operated,
     },
 };
@@ -71,12 +71,21 @@ impl Report {
         }
     }
 
+    /// Whether it got no further than a drain that would not end, and the node is back as it was.
+    pub(crate) fn was_only_held_up(&self) -> bool {
+        let has_failed = self.progress.step(Drain::NAME).is_some_and(|step| step.state == StepState::Failed);
+        has_failed
+            && self.progress.undo_problem.is_none()
+            && !self.facts.follows_failure
+            && !self.facts.node_was_replaced
+    }
+
     /// The etcd snapshot that it took, and on which node.
     pub fn snapshot(&self) -> Option<(String, nodeagent_proto::Snapshot)> {
         Snapshot::output(&self.progress).map(|taken| (taken.node, taken.snapshot))
     }
 
-    /// The file on this machine that a control plane's backup went to.
+    /// Where a control plane's backup went.
     pub fn backup(&self) -> Option<String> {
         CopyBackup::output(&self.progress).map(|copied| copied.backup)
     }

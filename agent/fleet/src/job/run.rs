@@ -1,6 +1,6 @@
 //! Running a job: the Leases, the claim on the agent, the record, and the end.
 
-use std::{path::PathBuf, sync::Arc};
+use std::sync::Arc;
 
 use async_trait::async_trait;
 use k8s_openapi::api::core::v1::Node;
@@ -35,6 +35,7 @@ use crate::{
         marks,
         nodes::Summary,
     },
+    etcd::shelf::Shelf,
     machines::shield,
 };
 
@@ -45,7 +46,7 @@ pub struct Job {
     pub(super) record: Record,
     /// The attempt that was stored when this was planned.
     pub(super) found: Option<String>,
-    pub(super) backups: Option<PathBuf>,
+    pub(super) backups: Option<Shelf>,
     pub(super) options: DisruptionOptions,
 }
 

@@ -14,6 +14,8 @@ use crate::{
     for_each, job,
 };
 
+/// Held by the controller's leader.
+pub const CONTROLLER_LEASE: &str = "controller";
 pub(super) const GATE: &str = "[gate] Wait for its workloads and the checks";
 /// A driver renews its Lease every two of these.
 const POLL: Duration = Duration::from_secs(1);
@@ -24,12 +26,30 @@ pub async fn is_within_reach(cluster: &Cluster) -> bool {
     !store::ids(cluster).await.is_err_and(|problem| problem.code == Code::Forbidden)
 }
 
+/// The controller holds a rollout's Lease only while it has nodes to start.
+pub(super) async fn is_looked_after(cluster: &Cluster, header: &RolloutMeta) -> Result<bool> {
+    Ok(header.is_unattended() && lease::is_held(cluster, CONTROLLER_LEASE).await?)
+}
+
+/// Newest first.
+pub async fn headers(cluster: &Cluster) -> Result<Vec<RolloutMeta>> {
+    store::headers(cluster, &store::ids(cluster).await?).await
+}
+
+/// With no look at its driver.
+pub async fn stored(cluster: &Cluster, id: &str) -> Result<Option<Rollout>> {
+    match store::header(cluster, id).await? {
+        Some(header) => store::with_targets(cluster, header).await.map(Some),
+        None => Ok(None),
+    }
+}
+
 /// What is stored says nothing of a driver that has died, or of the nodes that it has left cordoned.
 async fn as_it_stands(cluster: &Cluster, mut rollout: Rollout) -> Result<Rollout> {
     let header = &rollout.header;
     let may_be_driven = header.phase.is_active() || rollout.count(NodePhase::is_busy) > 0;
     let is_driven = may_be_driven && lease::is_held(cluster, &header.lease()).await?;
-    if !is_driven && header.phase == Phase::Running {
+    if !is_driven && header.phase == Phase::Running && !is_looked_after(cluster, header).await? {
         // It may have ended, and let go of its Lease, since it was read.
         rollout = load(cluster, Some(&header.id)).await?;
         if rollout.header.phase == Phase::Running {
@@ -51,7 +71,7 @@ async fn as_it_stands(cluster: &Cluster, mut rollout: Rollout) -> Result<Rollout
 /// Newest first.
 pub async fn list(cluster: &Cluster) -> Result<Vec<Rollout>> {
     let mut all = Vec::new();
-    for header in store::headers(cluster, &store::ids(cluster).await?).await? {
+    for header in headers(cluster).await? {
         all.push(as_it_stands(cluster, store::with_targets(cluster, header).await?).await?);
     }
     Ok(all)
@@ -95,10 +115,13 @@ pub async fn driver(cluster: &Cluster, header: &RolloutMeta) -> Result<Option<St
 
 async fn steer(cluster: &Cluster, id: &str, by: &str, to: Phase, from: &[Phase]) -> Result<RolloutMeta> {
     let change = |header: &mut RolloutMeta| {
-        if header.phase != to && !from.contains(&header.phase) {
+        // The controller would take a stopped one up again.
+        let is_resting = header.is_unattended() && header.phase == Phase::Stopped;
+        if header.phase != to && !from.contains(&header.phase) && !is_resting {
             let why = format!("the state of rollout {id} is {}", header.phase);
             return Err(Problem::blocked(why, "see `nodeagent rollouts list`, and name the one that you mean"));
         }
+        header.is_retry_due |= is_resting && to == Phase::Running;
         (header.phase, header.steered_by) = (to, Some(by.into()));
         Ok(())
     };
@@ -109,7 +132,7 @@ pub async fn pause(cluster: &Cluster, id: &str, by: &str) -> Result<RolloutMeta>
     steer(cluster, id, by, Phase::Paused, &[Phase::Running]).await
 }
 
-/// For a rollout whose driver is still there.
+/// For a rollout whose driver is still there. One that has stopped under the controller has its failures tried again.
 pub async fn unpause(cluster: &Cluster, id: &str, by: &str) -> Result<RolloutMeta> {
     steer(cluster, id, by, Phase::Running, &[Phase::Paused]).await
 }
@@ -139,7 +162,7 @@ pub async fn watch(
         if !rollout.header.phase.is_active() && rollout.count(NodePhase::is_busy) == 0 && !is_winding_down {
             return Ok(rollout);
         }
-        if quiet >= POLLS_WITHOUT_DRIVER {
+        if quiet >= POLLS_WITHOUT_DRIVER && !is_looked_after(cluster, &rollout.header).await? {
             let command = if rollout.header.phase == Phase::Aborted { "abort" } else { "resume" };
             let problem = Problem::failed(format!("rollout {id} is unfinished, and has no driver"));
             return Err(problem.remedy(format!("take it over with `nodeagent rollouts {command} {id}`")));

@@ -10,11 +10,14 @@ use reqwest::{
 };
 use serde_json::Value;
 
+use super::object_gate::ObjectCheck;
+use crate::Cluster;
+
 const REQUEST_LIMIT: Duration = Duration::from_secs(10);
 
 /// `Name: value`, where `${NAME}` is taken from the environment, so that a file in git need hold no secret.
 #[derive(Clone)]
-pub struct Header(HeaderName, HeaderValue);
+pub struct Header(pub HeaderName, pub HeaderValue);
 
 impl FromStr for Header {
     type Err = Problem;
@@ -41,18 +44,27 @@ impl FromStr for Header {
 #[non_exhaustive]
 pub enum Check {
     /// With no `statuses`, any from 200 to 299 passes.
-    Http { url: String, headers: Vec<Header>, statuses: Vec<u16> },
+    Http {
+        url: String,
+        headers: Vec<Header>,
+        statuses: Vec<u16>,
+    },
     /// Run by `sh`, with the node in `NODEAGENT_NODE`.
     Command(String),
     /// Passes when the query finds something, as `error_ratio < 0.01` does while that holds.
-    Prometheus { url: String, headers: Vec<Header>, query: String },
+    Prometheus {
+        url: String,
+        headers: Vec<Header>,
+        query: String,
+    },
+    Object(ObjectCheck),
 }
 
 #[derive(Clone, Default)]
 pub struct Gate(pub Vec<Check>);
 
 /// Why a check did not pass. Only `why` may be stored.
-pub(super) struct Objection {
+pub struct Objection {
     pub why: String,
     pub output: String,
 }
@@ -110,11 +122,12 @@ impl Check {
             Self::Http { .. } => "HTTP check",
             Self::Command(_) => "command",
             Self::Prometheus { .. } => "Prometheus query",
+            Self::Object(_) => "object",
         }
     }
 
     /// For the preview. A check that could not work is refused.
-    pub(super) fn describe(&self) -> Result<String> {
+    pub fn describe(&self) -> Result<String> {
         Ok(redact(&match self {
             Self::Http { url, statuses, .. } => {
                 let expected: Vec<_> = statuses.iter().map(u16::to_string).collect();
@@ -132,11 +145,15 @@ impl Check {
             }
             Self::Command(command) => format!("`{command}` succeeds on this machine"),
             Self::Prometheus { url, query, .. } => format!("`{query}` holds at {}", parse_url(url)?),
+            Self::Object(object) => {
+                object.check().map(|()| format!("{object} has {} = {}", object.path, object.equals))?
+            }
         }))
     }
 
-    async fn ask(&self, node: &str) -> Result<(), Objection> {
+    async fn ask(&self, cluster: &Cluster, node: &str) -> Result<(), Objection> {
         match self {
+            Self::Object(object) => Ok(object.ask(cluster).await?),
             Self::Command(command) => run(command, node).await,
             Self::Http { url, headers, statuses } => {
                 let status = get(parse_url(url).map_err(|problem| problem.detail)?, headers).await?.status();
@@ -168,10 +185,10 @@ impl Gate {
     }
 
     /// Asks each check once.
-    pub(super) async fn ask(&self, node: &str) -> Result<(), Objection> {
+    pub async fn ask(&self, cluster: &Cluster, node: &str) -> Result<(), Objection> {
         for check in &self.0 {
             check
-                .ask(node)
+                .ask(cluster, node)
                 .await
                 .map_err(|it| Objection { why: format!("the gate's {} {}", check.kind(), it.why), ..it })?;
         }

@@ -7,12 +7,17 @@
 //!
 //! [`plan_start`], [`plan_take_over`] and [`plan_retry`] are apart, since only a person may decide to try a failure again.
 //! [`plan`] picks among them as the same command, run again, should.
+//!
+//! One that the controller drives for a resource is *unattended*: a worker that cannot go now is deferred while the
+//! others go on, no node goes back to an older version, and its runner returns where a command's would wait.
 
 mod control;
 mod event;
+mod freeze;
 mod gate;
 mod node_cache;
 mod node_run;
+mod object_gate;
 mod order;
 mod pace;
 mod pacing;
@@ -26,13 +31,18 @@ mod status;
 mod store;
 mod window;
 
-pub use control::{abort, driver, find, is_within_reach, list, pause, unpause, watch};
+pub use control::{
+    CONTROLLER_LEASE, abort, driver, find, headers, is_within_reach, list, pause, stored, unpause, watch,
+};
 pub use event::{Event, Listener};
+pub use freeze::{Calendar, Freeze};
 pub use gate::{Check, Gate, Header as HttpHeader};
+pub use object_gate::ObjectCheck;
 pub use pace::{Amount, Canary, GroupLimit, Pace};
-pub use preview::{Local, Planned};
+pub use preview::{Hold, Local, Planned};
 pub use request::{
-    Request, Resumption, WindDown, is_one_worker, plan, plan_retry, plan_start, plan_take_over, resume, wind_down,
+    Request, Resumption, WindDown, is_one_worker, plan, plan_for_resource, plan_retry, plan_start, plan_take_over,
+    resume, wind_down,
 };
 pub use runner::RolloutRunner;
 pub use selection::Selection;

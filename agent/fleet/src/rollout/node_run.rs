@@ -128,6 +128,11 @@ impl RolloutRunner {
         }
         let turn = match (report.result(), report.outcome()) {
             (Ok(()), _) => Turn::Done(report.facts.workloads.clone(), report.what_was_undone()),
+            (Err(problem), _) if self.header().is_unattended() && report.was_only_held_up() => {
+                // Nothing is left to clear up, and the next try must not take it for a failure.
+                job::forget(&self.cluster, node, None).await?;
+                Turn::Failed(NodePhase::Deferred, problem)
+            }
             (Err(problem), Outcome::Refused) => Turn::Failed(NodePhase::Refused, problem),
             (Err(problem), Outcome::RolledBack) => Turn::Failed(NodePhase::RolledBack, problem),
             (Err(problem), _) => Turn::Failed(NodePhase::Failed, problem),
@@ -152,8 +157,11 @@ impl RolloutRunner {
                 {
                     Some(short) => short.into(),
                     None => {
-                        match timeout(limit.saturating_sub(started.elapsed()).max(SHORTEST_ROUND), self.gate.ask(node))
-                            .await
+                        match timeout(
+                            limit.saturating_sub(started.elapsed()).max(SHORTEST_ROUND),
+                            self.gate.ask(&self.cluster, node),
+                        )
+                        .await
                         {
                             Ok(Ok(())) => return Ok(None),
                             Ok(Err(objection)) => objection,
@@ -273,11 +281,14 @@ impl RolloutRunner {
     }
 
     pub(super) async fn end_turn(&self, at: usize, stage: NodePhase, problem: Option<Problem>) -> Result<()> {
-        let ended = Some(Timestamp::now());
+        let is_deferred =
+            stage == NodePhase::Deferred || (stage == NodePhase::Refused && self.header().is_unattended());
+        let (stage, ended) = (if is_deferred { NodePhase::Deferred } else { stage }, Some(Timestamp::now()));
         lock(&self.in_flight).out_of_service.remove(&at);
         lock(&self.in_flight).returned.remove(&at);
         self.update(&[at], |target| {
-            *target = Target { stage, problem: problem.clone(), ended, step: None, ..target.clone() }
+            let was_deferred = target.was_deferred || is_deferred;
+            *target = Target { stage, problem: problem.clone(), ended, was_deferred, step: None, ..target.clone() }
         })
         .await?;
         let target = lock(&self.rollout).targets[at].clone();

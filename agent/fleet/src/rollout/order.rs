@@ -17,14 +17,16 @@ fn is_down(target: &Target, seen: &NodeStates) -> bool {
     seen.get(&target.name).is_some_and(|node| !node.ready || node.cordoned)
 }
 
+fn is_left_out(target: &Target) -> bool {
+    matches!(target.stage, NodePhase::Skipped | NodePhase::Down | NodePhase::Deferred)
+}
+
 /// One that is done still counts, so that a resumed rollout does not try a second canary.
 fn choose_canaries(targets: &mut [Target], canary: Option<&Canary>, seen: &NodeStates) -> Result<()> {
-    let mut workers: Vec<_> = targets
-        .iter_mut()
-        .filter(|target| !target.control_plane && !matches!(target.stage, NodePhase::Skipped | NodePhase::Down))
-        .collect();
+    let mut workers: Vec<_> =
+        targets.iter_mut().filter(|target| !target.control_plane && !is_left_out(target)).collect();
     // A node that takes no pods would prove little.
-    workers.sort_by_key(|target| (!target.canary, is_down(target, seen)));
+    workers.sort_by_key(|target| (target.was_deferred && target.stage.is_due(), !target.canary, is_down(target, seen)));
     let total = workers.len();
     for (at, target) in workers.iter_mut().enumerate() {
         target.canary = match canary {
@@ -97,6 +99,9 @@ fn describe_pace(rollout: &Rollout, checks: &[String], whole: &mut Plan) {
     if let Some(seconds @ 1..) = pace.balancer_seconds {
         whole.notes.push(format!("Load balancers get {seconds} s before each drain; --lb-wait changes that"));
     }
+    for freeze in pace.freezes.iter().filter(|freeze| freeze.until > Timestamp::now()) {
+        whole.notes.push(format!("From {}, {freeze}", freeze.from.strftime("%a %Y-%m-%d %H:%M UTC")));
+    }
     if !pace.windows.is_empty() {
         let windows: Vec<_> = pace.windows.iter().map(ToString::to_string).collect();
         let state = window::closed(&pace.windows, Timestamp::now()).unwrap_or("it is open now".into());
@@ -113,8 +118,7 @@ pub fn arrange(rollout: &mut Rollout, nodes: &[Node], checks: &[String], whole: 
     whole.require(choose_canaries(&mut rollout.targets, pace.canary.as_ref(), &seen));
     // A stored rollout keeps its order: a crash between two shards must not lose a node or double one.
     if rollout.header.epoch == 0 {
-        let is_idle = |target: &Target| matches!(target.stage, NodePhase::Skipped | NodePhase::Down);
-        rollout.targets.sort_by_key(|target| (is_idle(target), target.rank(), !is_down(target, &seen)));
+        rollout.targets.sort_by_key(|target| (is_left_out(target), target.rank(), !is_down(target, &seen)));
     }
     for label in pace.max_per.iter().map(|limit| &limit.label) {
         if !rollout

@@ -5,7 +5,7 @@ use std::{fmt, str::FromStr};
 use nodeagent_proto::{Problem, Result, check_node_name};
 use serde::{Deserialize, Serialize};
 
-use super::Window;
+use super::{Calendar, Freeze, Window};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Amount {
@@ -115,6 +115,8 @@ pub struct Pace {
     pub canary_seconds: u64,
     /// With none, nodes start at any time.
     pub windows: Vec<Window>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub freezes: Vec<Freeze>,
     /// How long the gate has to pass.
     pub gate_seconds: u64,
     /// By default none, unless the cluster has a Service of type LoadBalancer.
@@ -130,9 +132,16 @@ impl Default for Pace {
             canary: None,
             canary_seconds: 0,
             windows: Vec::new(),
+            freezes: Vec::new(),
             gate_seconds: 300,
             balancer_seconds: None,
         }
+    }
+}
+
+impl Pace {
+    pub fn calendar(&self) -> Calendar<'_> {
+        Calendar { windows: &self.windows, freezes: &self.freezes }
     }
 }
 

@@ -15,10 +15,10 @@ use super::{
     node_cache::{NodeStates, keep_watch, state_of},
     prestage::Preparing,
     preview::{Planned, Scope},
-    runner::RolloutRunner,
+    runner::{RolloutRunner, closed},
     scheduler::{self, Next},
     status::{NodePhase, Phase, Rollout, RolloutMeta, Target},
-    store, window,
+    store,
 };
 use crate::{
     Mirror, ask_each,
@@ -39,6 +39,15 @@ const SHORT_PAUSE: Duration = Duration::from_secs(300);
 enum Task {
     Run(usize),
     Prestage(usize, Preparing),
+}
+
+/// Why no further node starts.
+enum End {
+    /// None is left, or it has been aborted.
+    Through,
+    Stopped(Problem),
+    /// For a driver that does not wait.
+    Held(String),
 }
 
 impl RolloutRunner {
@@ -105,6 +114,7 @@ impl RolloutRunner {
             cluster: self.cluster.clone(),
             agents: self.agents.clone(),
             gate: self.gate.clone(),
+            hold: None,
             context,
             found: None,
             newest: None,
@@ -131,10 +141,11 @@ impl RolloutRunner {
 
     /// Why no further node may start now.
     fn why_held(&self) -> Option<String> {
-        let RolloutMeta { phase, steered_by, pace, .. } = self.header();
-        let paused = (phase == Phase::Paused)
-            .then(|| format!("paused by {}; `nodeagent rollouts resume` goes on", steered_by.unwrap_or_default()));
-        paused.or_else(|| window::closed(&pace.windows, Timestamp::now()))
+        let header = self.header();
+        let by = header.steered_by.as_deref().unwrap_or_default();
+        let paused =
+            (header.phase == Phase::Paused).then(|| format!("paused by {by}; `nodeagent rollouts resume` goes on"));
+        paused.or_else(|| closed(&header, self.hold.as_ref()))
     }
 
     /// With no node in flight: lets go of the cluster's budget until nodes may start and it is free again, or until an
@@ -198,8 +209,15 @@ impl RolloutRunner {
     }
 
     fn decide(&self) -> Result<Next, Problem> {
-        let (Rollout { header, targets }, cache) = (&*lock(&self.rollout), lock(&self.cache));
-        if let Some(failed) = scheduler::fatal_failure(targets, &header.pace) {
+        let (rollout, cache) = (&*lock(&self.rollout), lock(&self.cache));
+        let Rollout { header, targets } = rollout;
+        // Those who follow a canary count on it, and so do the workers on an upgraded control plane.
+        let is_in_the_way = |target: &&Target| {
+            target.stage == NodePhase::Deferred
+                && target.ended.is_some()
+                && (target.canary || (target.control_plane && header.work.upgrade().is_some()))
+        };
+        if let Some(failed) = rollout.fatal_failure().or(targets.iter().find(is_in_the_way)) {
             return Err(failed.problem.clone().unwrap_or(Problem::failed("it failed")).during(&failed.name));
         }
         Ok(match scheduler::next(targets, &cache.states, &header.pace, header.work.kind.drains()) {
@@ -240,15 +258,16 @@ impl RolloutRunner {
         let _ = timeout(tick, self.has_moved.notified()).await;
     }
 
-    /// Starts nodes until none is left or something is wrong, which it returns. Those in flight go on regardless.
-    async fn schedule(&self, tasks: mpsc::UnboundedSender<Task>) -> Result<Option<Problem>> {
+    /// Starts nodes until none is left or something is wrong. Those in flight go on regardless.
+    async fn schedule(&self, tasks: mpsc::UnboundedSender<Task>) -> Result<End> {
         on_heap(|| self.recount_inherited()).await?;
         let Rollout { header: RolloutMeta { pace, .. }, targets } = &self.view();
         let send = |task| tasks.unbounded_send(task).map_err(Problem::failed);
         let start = |at| send(Task::Run(at));
         targets.iter().enumerate().filter(|(_, target)| target.stage.is_busy()).try_for_each(|(at, _)| start(at))?;
         self.take_back_inherited().await?;
-        if self.phase().await? != Phase::Aborted {
+        let yields = || self.hold.is_some() && self.why_held().is_some();
+        if self.phase().await? != Phase::Aborted && !yields() && !self.view().is_halted() {
             self.stage().await?;
         }
         let (mut needs_snapshot, mut is_ready, mut unblocked) = (self.view().needs_snapshot(), false, Instant::now());
@@ -256,9 +275,9 @@ impl RolloutRunner {
         loop {
             let phase = self.phase().await?;
             let next = match self.decide() {
-                _ if phase == Phase::Aborted => return Ok(None),
-                Err(problem) => return Ok(Some(problem)),
-                Ok(Next::Finished) => return Ok(None),
+                _ if phase == Phase::Aborted => return Ok(End::Through),
+                Err(problem) => return Ok(End::Stopped(problem)),
+                Ok(Next::Finished) => return Ok(End::Through),
                 Ok(next) => next,
             };
             let held = self.why_held();
@@ -268,10 +287,14 @@ impl RolloutRunner {
             last_held.clone_from(&held);
             let is_idle = lock(&self.rollout).count(NodePhase::is_busy) == 0;
             match (next, &held) {
+                (_, Some(why)) if is_idle && self.hold.is_some() => return Ok(End::Held(why.clone())),
+                _ if is_idle && self.hold.is_some() && self.header().waits_for.is_some() => {
+                    return Ok(End::Held("its turn".into()));
+                }
                 _ if is_idle && (held.is_some() || self.header().waits_for.is_some()) => {
                     self.take_back_prepared().await?;
                     if let Some(problem) = on_heap(|| self.wait_idle()).await? {
-                        return Ok(Some(problem));
+                        return Ok(End::Stopped(problem));
                     }
                     (needs_snapshot, is_ready, unblocked) = (self.view().needs_snapshot(), false, Instant::now());
                     continue;
@@ -282,7 +305,7 @@ impl RolloutRunner {
                 }
                 (Next::Start(_), None) if !is_ready => {
                     if let Some(problem) = self.make_ready(std::mem::take(&mut needs_snapshot)).await? {
-                        return Ok(Some(problem));
+                        return Ok(End::Stopped(problem));
                     }
                     (is_ready, unblocked) = (true, Instant::now());
                     continue;
@@ -295,7 +318,7 @@ impl RolloutRunner {
                     all.into_iter().try_for_each(start)?;
                 }
                 (Next::Blocked(why), None) if unblocked.elapsed().as_secs() > pace.gate_seconds.max(10) => {
-                    return Ok(Some(Problem::blocked(why, "bring those back, or raise the limit")));
+                    return Ok(End::Stopped(Problem::blocked(why, "bring those back, or raise the limit")));
                 }
                 (Next::Blocked(why), None) => {
                     if unblocked.elapsed() > TICK * 4 {
@@ -318,17 +341,24 @@ impl RolloutRunner {
         self.forget_finished_jobs().await?;
         let ((tasks, due), pace) = (mpsc::unbounded(), self.header().pace);
         let scheduling = async {
-            let stopped_by = self.schedule(tasks).await?;
-            self.take_back_prepared().await.map(|()| stopped_by)
+            let end = self.schedule(tasks).await?;
+            self.take_back_prepared().await.map(|()| end)
         };
         let working = due.map(Ok).try_for_each_concurrent(None, async |task| match task {
             Task::Run(at) => on_heap(|| self.take_turn(at)).await,
             Task::Prestage(at, preparing) => on_heap(|| self.prepare(at, preparing)).await,
         });
-        let (stopped_by, ()) = tokio::select! {
+        let (end, ()) = tokio::select! {
             ended = futures::future::try_join(scheduling, working).instrument(tracing::info_span!("rollout", id = self.header().id)) => ended?,
             never = keep_watch(&self.cluster, &pace, &self.cache, &self.has_moved) => match never {},
             lost = self.lease.fence.lost() => return Err(lost),
+        };
+        let stopped_by = match end {
+            End::Held(why) => {
+                return self.update_header(|header| header.waits_for = Some(why.clone())).await.map(|()| self.view());
+            }
+            End::Stopped(problem) => Some(problem),
+            End::Through => None,
         };
         let rollout = self.view();
         let mut undone = rollout.targets.iter().filter(|target| !target.stage.is_settled());
@@ -341,7 +371,9 @@ impl RolloutRunner {
         }
         self.update_header(|header| {
             (header.problem, header.waits_for) = (problem.clone(), None);
-            if header.phase != Phase::Aborted {
+            // A pause must outlast a stop that the controller would end by itself.
+            let stays_paused = header.phase == Phase::Paused && header.is_unattended() && problem.is_some();
+            if header.phase != Phase::Aborted && !stays_paused {
                 header.phase = if problem.is_some() { Phase::Stopped } else { Phase::Succeeded };
             }
         })

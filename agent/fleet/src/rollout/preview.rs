@@ -1,18 +1,21 @@
 //! The one preview of a rollout: every node is planned, side by side, and nothing changes.
 
 use std::{
-    collections::{HashMap, HashSet},
-    path::PathBuf,
-    sync::Mutex,
+    collections::{BTreeMap, HashMap, HashSet},
+    sync::{Arc, Mutex},
 };
 
+use jiff::Timestamp;
 use kube::ResourceExt;
-use nodeagent_proto::{Code, PatchSet, Plan, Problem, Result, Version, VersionRequest};
+use nodeagent_proto::{Code, PatchSet, Plan, Problem, Result, StepState, Version, VersionRequest};
+use serde_json::json;
+use sha2::{Digest, Sha256};
 
 use super::{
     gate::{Check, Gate},
     order, selection,
     status::{NodePhase, Phase, Rollout, Target},
+    store,
 };
 use crate::{
     Agents, Cluster, Mirror, ask_each,
@@ -20,10 +23,14 @@ use crate::{
         marks,
         nodes::{self, Summary},
     },
-    job::{self, HostFacts, PlanContext, RolloutContext, plans::snapshot::plan_snapshot},
+    etcd::shelf::Shelf,
+    job::{self, HostFacts, JobKind, PlanContext, RolloutContext, plans::snapshot::plan_snapshot},
     lock,
     settings::Pools,
 };
+
+/// Says why no node may start now, if that is so. It must not block.
+pub type Hold = Arc<dyn Fn() -> Option<String> + Send + Sync>;
 
 /// What belongs to the driver's own machine, and so is not stored.
 #[derive(Clone, Default)]
@@ -32,9 +39,12 @@ pub struct Local {
     /// Go on without the checks that the rollout began with.
     pub skip_gate: bool,
     /// Where backups go unless a directory is named, now or when the rollout began.
-    pub backups: Option<PathBuf>,
+    pub backups: Option<Shelf>,
     /// An absolute path. This alone is stored, so that whoever finishes the rollout uses it too.
     pub backup_dir: Option<String>,
+    /// In place of the stored windows and freezes, for a driver that knows newer ones. Its runner does not wait: once it
+    /// is held with no node in flight, it returns the rollout as still running.
+    pub hold: Option<Hold>,
 }
 
 /// What a preview looks at again, of a rollout that has been stored.
@@ -52,6 +62,7 @@ pub struct Planned {
     pub(super) cluster: Cluster,
     pub(super) agents: Agents,
     pub(super) gate: Gate,
+    pub(super) hold: Option<Hold>,
     pub(super) context: PlanContext,
     /// As it was stored when this was planned.
     pub(super) found: Option<Rollout>,
@@ -80,6 +91,25 @@ struct Shared<'a> {
     patches: Mutex<HashMap<String, PatchSet>>,
 }
 
+/// Whether the job would take the node back to an earlier version.
+fn is_ahead(node: &Summary, kind: &JobKind, goal: Option<Version>) -> bool {
+    match kind {
+        JobKind::Upgrade(_) => goal.is_some() && node.kubelet_version > goal,
+        JobKind::PinRuntime(pin) => {
+            let asked = pin.version.parse::<VersionRequest>().ok().zip(Version::within(&node.runtime));
+            asked.is_some_and(|(asked, runs)| asked.is_older_than(runs))
+        }
+        _ => false,
+    }
+}
+
+/// Whether the marks on a node are those of an unattended rollout. Any other failure is its owner's to retry.
+async fn is_left_by_the_controller(cluster: &Cluster, node: &str) -> bool {
+    let Ok(Some((record, _))) = job::load(cluster, node).await else { return false };
+    let Some(id) = record.facts.rollout else { return false };
+    store::header(cluster, &id).await.is_ok_and(|header| header.is_some_and(|header| header.is_unattended()))
+}
+
 impl Planned {
     pub(super) fn new(
         cluster: &Cluster,
@@ -99,7 +129,7 @@ impl Planned {
         header.gate = kinds;
         header.backup_dir = local.backup_dir.or(header.backup_dir.take());
         let context = PlanContext {
-            backups: header.backup_dir.as_ref().map(PathBuf::from).or(local.backups),
+            backups: header.backup_dir.as_ref().map(|dir| Shelf::Folder(dir.into())).or(local.backups),
             balancer_seconds: header.pace.balancer_seconds,
             rollout: Some(RolloutContext { id: header.id.clone(), apiserver: None, is_under_way }),
         };
@@ -108,6 +138,7 @@ impl Planned {
             cluster,
             agents,
             gate: local.gate,
+            hold: local.hold,
             context,
             found,
             newest: None,
@@ -125,6 +156,24 @@ impl Planned {
     /// Whether beginning it would do anything. A resumed one has at least its own end to record.
     pub fn has_work(&self) -> bool {
         self.is_resumed() || self.stores_pool || self.rollout.count(|stage| stage != NodePhase::Skipped) > 0
+    }
+
+    /// Of what a person approves: the versions, and each node's work.
+    pub fn digest(&self) -> String {
+        let header = &self.rollout.header;
+        let due = self.rollout.targets.iter().filter(|target| !target.stage.is_settled());
+        let work = BTreeMap::from_iter(due.map(|target| (&target.name, &target.work)));
+        hex::encode(&Sha256::digest(json!([header.job(), header.patches, work]).to_string())[..8])
+    }
+
+    /// Leaves the nodes that still serve for later, so that a blocker holds up none that is in flight.
+    pub fn only_in_flight(mut self, why: Problem) -> Self {
+        self.whole.blockers.clear();
+        self.plans.clear();
+        for target in self.rollout.targets.iter_mut().filter(|target| target.stage == NodePhase::Waiting) {
+            (target.stage, target.problem) = (NodePhase::Deferred, Some(why.clone()));
+        }
+        self
     }
 
     /// The first blocker, with its node if it has one.
@@ -159,7 +208,11 @@ impl Planned {
         let selected: Vec<_> =
             self.rollout.targets.iter().filter(|target| target.control_plane).map(|target| &target.name).collect();
         if !selected.is_empty() {
-            self.cluster.oldest_apiserver().await?.check_control_plane_hop(asked.series())?;
+            let running = self.cluster.oldest_apiserver().await?;
+            // Workers may have to catch up with a control plane that is further on, and is passed over.
+            if !self.rollout.header.is_unattended() || running.series() <= asked.series() {
+                running.check_control_plane_hop(asked.series())?;
+            }
         }
         if !asked.names_a_patch() && self.rollout.header.exact.is_none() {
             self.rollout.header.exact = Some(self.newest_patch(nodes).await?);
@@ -184,7 +237,22 @@ impl Planned {
                 .push(Problem::blocked(detail, "first upgrade them to the control plane's present version"));
         }
         let gets_there = |node: &Summary| selected.contains(&&node.name) || node.kubelet_version >= Some(version);
-        Ok((Some(version), nodes.values().filter(|node| node.is_control_plane()).all(gets_there).then_some(version)))
+        let planes = || nodes.values().filter(|node| node.is_control_plane());
+        let stay_ahead =
+            self.rollout.header.is_unattended() && planes().all(|node| node.kubelet_version > Some(version));
+        Ok((Some(version), (planes().all(gets_there) && !stay_ahead).then_some(version)))
+    }
+
+    /// Its job has failed just before the controller died. Planning it would try it again.
+    async fn unrecorded_failure(&self, target: &Target, cluster: &Cluster) -> Option<Problem> {
+        (self.rollout.header.is_unattended() && target.stage == NodePhase::Working).then_some(())?;
+        let record = match job::load(cluster, &target.name).await {
+            Ok(record) => record?.0,
+            Err(problem) => return Some(problem).filter(|problem| problem.code == Code::Storage),
+        };
+        let progress = record.progress();
+        let has_failed = progress.state.is_final() && !record.ended_cleanly() && progress.updated >= target.started;
+        progress.problem.filter(|_| has_failed && record.drain_state() != Some(StepState::Failed))
     }
 
     /// Where the node stands, and its plan if it was asked for one.
@@ -208,6 +276,17 @@ impl Planned {
         if stands {
             return (target.clone(), None);
         }
+        if let Some(problem) = self.unrecorded_failure(target, cluster).await {
+            return (
+                Target {
+                    stage: NodePhase::Failed,
+                    problem: Some(problem),
+                    ended: Some(Timestamp::now()),
+                    ..target.clone()
+                },
+                None,
+            );
+        }
         let skipped = |why| if target.stage == NodePhase::Done { target.clone() } else { at(NodePhase::Skipped, why) };
         if shared.unselected.contains(&target.name) {
             return (skipped("it is no longer selected".into()), None);
@@ -220,6 +299,26 @@ impl Planned {
             .filter(|_| may_be_left_out && !shared.marked.contains(&target.name))
         {
             return (skipped(absence.to_string()), None);
+        }
+        let is_unattended = self.rollout.header.is_unattended() && !target.stage.is_busy();
+        if is_unattended && node.is_some_and(|node| is_ahead(node, &spec.kind, shared.goal)) {
+            return (skipped("it runs a later version".into()), None);
+        }
+        let deferred = |problem: Problem| {
+            (Target { problem: Some(problem), ..at(NodePhase::Deferred, "it cannot go now".into()) }, None)
+        };
+        if is_unattended
+            && shared.marked.contains(&target.name)
+            && !is_left_by_the_controller(cluster, &target.name).await
+        {
+            let remedy = format!("finish that; `nodeagent doctor {}` says how", target.name);
+            let problem = Problem::blocked("a person's job on it is unfinished", remedy);
+            let blocked = Plan { blockers: vec![problem.clone()], ..Plan::new("blocked") };
+            return if target.control_plane {
+                (at(NodePhase::Waiting, "blocked".into()), Some(blocked))
+            } else {
+                deferred(problem)
+            };
         }
         let is_there =
             node.is_some_and(|node| node.ready && node.kubelet_version == shared.goal && !target.control_plane);
@@ -255,6 +354,11 @@ impl Planned {
             }
             Err(problem) => Plan { blockers: vec![problem], ..Plan::new("blocked") },
         };
+        // The workers that follow a control plane may need its new version.
+        let may_be_deferred = !target.control_plane || spec.upgrade().is_none();
+        if let Some(blocker) = plan.blockers.first().filter(|_| is_unattended && may_be_deferred) {
+            return deferred(blocker.clone());
+        }
         let target = match plan.steps.is_empty() && plan.blockers.is_empty() {
             true => skipped(plan.notes.last().cloned().unwrap_or("nothing to do".into())),
             false if target.stage == NodePhase::Working && !still_serves => target.clone(),

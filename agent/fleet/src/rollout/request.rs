@@ -1,7 +1,5 @@
 //! From what a caller asks for to a planned rollout: a new one, or what is left of a stored one.
 
-use std::path::PathBuf;
-
 use jiff::Timestamp;
 use nodeagent_proto::{Code, Problem, Result, check_node_name};
 
@@ -17,6 +15,7 @@ use super::{
 use crate::{
     Agents, Cluster,
     cluster::{lease, nodes},
+    etcd::shelf::Shelf,
     job::{self, JobSpec},
     random_name,
 };
@@ -61,13 +60,43 @@ async fn check_is_clear(cluster: &Cluster, others: &[RolloutMeta]) -> Result<()>
 
 /// Plans a new rollout, whatever has been run before.
 pub async fn plan_start(cluster: &Cluster, agents: &Agents, request: Request) -> Result<Planned> {
+    check_is_clear(cluster, &control::headers(cluster).await?).await?;
+    plan_new(cluster, agents, request, random_name(8), None).await
+}
+
+/// Plans the unattended rollout of a resource. `id` follows from that resource, so that it is never begun twice. One
+/// that `is_to_begin` is refused while another is in the way.
+pub async fn plan_for_resource(
+    cluster: &Cluster,
+    agents: &Agents,
+    request: Request,
+    (id, resource): (String, String),
+    is_to_begin: bool,
+) -> Result<Planned> {
+    if is_to_begin {
+        check_is_clear(cluster, &control::headers(cluster).await?).await?;
+    }
+    plan_new(cluster, agents, request, id, Some(resource)).await
+}
+
+async fn plan_new(
+    cluster: &Cluster,
+    agents: &Agents,
+    request: Request,
+    id: String,
+    resource: Option<String>,
+) -> Result<Planned> {
     let Request { selection, mut work, pace, local } = request;
     work.disruption = work.disruption.checked()?;
-    let ids = store::ids(cluster).await?;
-    check_is_clear(cluster, &store::headers(cluster, &ids).await?).await?;
+    let mut ids = store::ids(cluster).await?;
+    // A driver may have died while it stored this one.
+    ids.retain(|other| *other != id);
     let (targets, now) = (selection.targets(cluster, &work.kind).await?, Timestamp::now());
     let header = RolloutMeta {
-        id: random_name(8),
+        id,
+        resource,
+        is_retry_due: false,
+        except: selection.except(),
         created: now,
         updated: now,
         by: agents.identity.principal.name.clone(),
@@ -108,29 +137,41 @@ async fn plan_rest(
             "run its command again for a new one",
         ));
     }
-    let mut others = store::headers(cluster, &store::ids(cluster).await?).await?;
+    let mut others = control::headers(cluster).await?;
     others.retain(|other| other.id != *id);
     // Nodes in flight come first, whoever else has some.
     if stored.count(NodePhase::is_busy) == 0 {
         check_is_clear(cluster, &others).await?;
     }
-    let was_stopped = *phase == Phase::Stopped;
+    let was_stopped = *phase == Phase::Stopped || header.is_retry_due;
     let scope = Scope {
         retries_failures: retries,
         rechecks_done: was_stopped && retries,
         chooses_again: was_stopped || stored.header.waits_for.is_some(),
     };
-    let rollout = Rollout { header, targets: stored.targets.clone() };
+    let rollout = Rollout { header: RolloutMeta { is_retry_due: false, ..header }, targets: stored.targets.clone() };
     Planned::new(cluster, agents, Some(stored), rollout, local)?.preview(scope).await
 }
 
-/// Plans what is left of a rollout whose driver is gone. A node that has failed stays so.
-pub async fn plan_take_over(cluster: &Cluster, agents: &Agents, stored: Rollout, local: Local) -> Result<Planned> {
-    if stored.header.phase == Phase::Paused {
+/// Plans what is left of a rollout whose driver is gone, at this pace. A node that has failed stays so, unless a person
+/// has asked the controller otherwise. Of a paused one, only the nodes in flight are taken over.
+pub async fn plan_take_over(
+    cluster: &Cluster,
+    agents: &Agents,
+    stored: Rollout,
+    pace: Pace,
+    local: Local,
+) -> Result<Planned> {
+    let is_paused = stored.header.phase == Phase::Paused;
+    if is_paused && stored.count(NodePhase::is_busy) == 0 {
         return Err(busy(&stored.header, Phase::Paused));
     }
-    let header = stored.header.clone();
-    plan_rest(cluster, agents, stored, header, local, false).await
+    let (header, retries) = (RolloutMeta { pace, ..stored.header.clone() }, stored.header.is_retry_due);
+    let mut planned = plan_rest(cluster, agents, stored, header, local, retries).await?;
+    if is_paused {
+        planned.rollout.header.phase = Phase::Paused;
+    }
+    Ok(planned)
 }
 
 /// The same at this pace, on a person's word: it ends a pause, and tries the nodes that have failed again.
@@ -151,6 +192,7 @@ pub async fn plan(cluster: &Cluster, agents: &Agents, request: Request) -> Resul
     let (kind, selection) = (&request.work.kind, request.selection.describe());
     let is_same = |header: &RolloutMeta| {
         header.selection == selection
+            && !header.is_unattended()
             && header.work.kind.is_same(kind)
             && header.work.kind.is_conditional() == kind.is_conditional()
     };
@@ -205,7 +247,9 @@ pub async fn resume(
 ) -> Result<Resumption> {
     let header = &found.header;
     let driver = if header.phase.is_active() { control::driver(cluster, header).await? } else { None };
-    let Some(driver) = driver else {
+    let is_looked_after =
+        driver.is_none() && !header.phase.is_final() && control::is_looked_after(cluster, header).await?;
+    let Some(driver) = driver.or(is_looked_after.then(|| "the controller".into())) else {
         // Read again: a driver that was just ending has moved it on.
         let stored = control::load(cluster, Some(&header.id)).await?;
         return Ok(Resumption::Planned(Box::new(plan_retry(cluster, &agents?, stored, pace, local).await?)));
@@ -232,7 +276,7 @@ pub async fn wind_down(
     cluster: &Cluster,
     agents: Result<Agents>,
     aborted: &RolloutMeta,
-    backups: Option<PathBuf>,
+    backups: Option<Shelf>,
 ) -> Result<WindDown> {
     if let Some(driver) = control::driver(cluster, aborted).await? {
         return Ok(WindDown::Driven { driver });

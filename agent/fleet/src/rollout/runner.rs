@@ -15,9 +15,9 @@ use super::{
     event::{Event, Listener},
     gate::Gate,
     node_cache::NodeCache,
-    preview::Planned,
+    preview::{Hold, Planned},
     status::{NodePhase, Phase, Rollout, RolloutMeta, Target},
-    store, window,
+    store,
 };
 use crate::{
     Agents, Cluster,
@@ -50,6 +50,7 @@ pub struct RolloutRunner {
     pub(super) cluster: Cluster,
     pub(super) agents: Agents,
     pub(super) gate: Gate,
+    pub(super) hold: Option<Hold>,
     pub(super) context: PlanContext,
     pub(super) budget: Arc<Budget>,
     pub(super) listener: Listener,
@@ -65,12 +66,17 @@ pub struct RolloutRunner {
     one_write_at_a_time: tokio::sync::Mutex<()>,
 }
 
+/// Why the calendar lets no node start now.
+pub(super) fn closed(header: &RolloutMeta, hold: Option<&Hold>) -> Option<String> {
+    hold.map_or_else(|| header.pace.calendar().closed(Timestamp::now()), |hold| hold())
+}
+
 impl Planned {
     /// Takes the Lease, waiting out a dead driver's, and stores the rollout under a new epoch. Unless its window is closed
     /// it takes the cluster's disruption budget too. After an error nothing has been changed.
     pub async fn begin(self, listener: Listener) -> Result<RolloutRunner> {
         self.check_runnable().map_err(|(_, problem)| problem)?;
-        let Self { cluster, agents, gate, mut context, found, newest, mut rollout, .. } = self;
+        let Self { cluster, agents, gate, hold, mut context, found, newest, mut rollout, .. } = self;
         let notes = Notes::new({
             let listener = listener.clone();
             move |text| listener(&Event::Note { node: None, text: text.into() })
@@ -89,7 +95,7 @@ impl Planned {
         let is_idle = rollout.count(NodePhase::is_busy) == 0;
         let header = &mut rollout.header;
         header.epoch += 1;
-        header.waits_for = window::closed(&header.pace.windows, Timestamp::now()).filter(|_| is_idle);
+        header.waits_for = closed(header, hold.as_ref()).filter(|_| is_idle);
         if header.phase == Phase::Planned {
             header.phase = Phase::Running;
         }
@@ -116,6 +122,7 @@ impl Planned {
             cluster,
             agents,
             gate,
+            hold,
             context,
             budget,
             listener,

@@ -18,14 +18,6 @@ pub enum Next {
     Finished,
 }
 
-/// The failure that ends a rollout: a control plane's, a canary's, or one more than is allowed.
-pub fn fatal_failure<'a>(targets: &'a [Target], pace: &Pace) -> Option<&'a Target> {
-    let failed = || targets.iter().filter(|target| target.stage.is_failure());
-    failed()
-        .find(|target| target.goes_alone())
-        .or(failed().max_by_key(|target| target.ended).filter(|_| failed().count() > pace.max_failures))
-}
-
 /// The nodes that share one limit.
 #[derive(Default)]
 struct Pool<'a> {
@@ -160,7 +152,7 @@ pub fn each_alone(targets: &[Target], seen: &NodeStates, pace: &Pace, drains: bo
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use super::{super::status::fatal_failure, *};
 
     /// Each word is a node. `c` begins a control plane's name and `k` a canary's; the second letter is its zone.
     /// After it, `*` is in flight, `.` is done, `!` has failed, `-` is NotReady and `#` is cordoned.

@@ -51,6 +51,8 @@ pub enum NodePhase {
     Skipped,
     /// NotReady and out of reach, so it is left out.
     Down,
+    /// Of an unattended rollout: it could not go, serves as before, and is tried again later.
+    Deferred,
     /// Its job failed before any change.
     Refused,
     RolledBack,
@@ -64,6 +66,11 @@ impl NodePhase {
 
     pub fn is_failure(self) -> bool {
         matches!(self, Self::Refused | Self::RolledBack | Self::Failed)
+    }
+
+    /// It has neither had its work nor failed at it.
+    pub fn is_due(self) -> bool {
+        matches!(self, Self::Waiting | Self::Down | Self::Deferred)
     }
 
     pub fn is_settled(self) -> bool {
@@ -103,6 +110,9 @@ pub struct Target {
     pub started: Option<Timestamp>,
     pub ended: Option<Timestamp>,
     pub problem: Option<Problem>,
+    /// Its turn has come before, and it could not go. It then makes a poor canary.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub was_deferred: bool,
     /// Where its time went, once its turn has ended.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub spent: Spent,
@@ -138,6 +148,15 @@ pub struct RolloutMeta {
     /// Their label selector, which is empty for all. Absent if they were named.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub selector: Option<String>,
+    /// Selectors of nodes that it leaves out.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub except: Vec<String>,
+    /// The name of the Rollout resource for which the controller drives it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resource: Option<String>,
+    /// A person has told the controller to try its failures again.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_retry_due: bool,
     pub size: usize,
     pub work: JobSpec,
     /// The patch that a version such as `1.33` stood for.
@@ -165,6 +184,10 @@ pub struct RolloutMeta {
 impl RolloutMeta {
     pub fn title(&self) -> String {
         format!("{}, on {}", self.job().kind.title(), self.selection)
+    }
+
+    pub(super) fn is_unattended(&self) -> bool {
+        self.resource.is_some()
     }
 
     /// What each node is asked for, with `1.33` settled as the patch that all of them get.
@@ -202,9 +225,26 @@ pub struct Rollout {
     pub targets: Vec<Target>,
 }
 
+pub(super) fn fatal_failure<'a>(targets: &'a [Target], pace: &Pace) -> Option<&'a Target> {
+    let failed = || targets.iter().filter(|target| target.stage.is_failure());
+    failed()
+        .find(|target| target.goes_alone())
+        .or(failed().max_by_key(|target| target.ended).filter(|_| failed().count() > pace.max_failures))
+}
+
 impl Rollout {
     pub fn count(&self, counts: impl Fn(NodePhase) -> bool) -> usize {
         self.targets.iter().filter(|target| counts(target.stage)).count()
+    }
+
+    /// Whether its failures keep every further node from starting.
+    pub fn is_halted(&self) -> bool {
+        self.fatal_failure().is_some()
+    }
+
+    /// The failure that ends it: a control plane's, a canary's, or one more than is allowed.
+    pub(super) fn fatal_failure(&self) -> Option<&Target> {
+        fatal_failure(&self.targets, &self.header.pace)
     }
 
     pub(super) fn workers(&self) -> usize {
@@ -272,7 +312,7 @@ impl Rollout {
             )
         };
         let problem = problem.clone().filter(|_| *phase == Phase::Stopped).unwrap_or_else(steered);
-        let untouched = self.count(|stage| matches!(stage, NodePhase::Waiting | NodePhase::Down | NodePhase::Refused));
+        let untouched = self.count(|stage| stage.is_due() || stage == NodePhase::Refused);
         let whole = if state == Outcome::Refused {
             "no node was changed".into()
         } else {

@@ -11,7 +11,8 @@ use serde_json::{Value, json};
 use super::status::{Phase, Rollout, RolloutMeta, Target};
 use crate::{Cluster, NAMESPACE, cluster::refusal, for_each};
 
-const FORMAT_VERSION: u64 = 1;
+/// Version 1 reads as it is. Its readers would pass over what was added: freezes, patches, nodes that are left out.
+const FORMAT_VERSION: u64 = 2;
 const KEY: &str = "rollout.json";
 const INDEX: &str = "rollouts";
 const KEPT: usize = 10;
@@ -177,12 +178,17 @@ async fn delete(cluster: &Cluster, id: &str) -> Result<()> {
     Ok(())
 }
 
+/// The controller takes up a stopped one again, or must know that it has failed.
+fn is_in_use(header: &RolloutMeta) -> bool {
+    header.phase.is_active() || (header.is_unattended() && !header.phase.is_final())
+}
+
 /// Lists a new rollout, unless another has been listed after `newest`, and prunes old ones that are not under way. The id
 /// comes first and the header last, so whatever a crash leaves is pruned in time and never read.
 pub async fn enter(cluster: &Cluster, id: &str, newest: Option<&String>) -> Result<()> {
     let (listed, mut pruned) = (ids(cluster).await?, Vec::new());
     for old in &listed[..listed.len().saturating_sub(KEPT - 1)] {
-        if header(cluster, old).await?.is_none_or(|header| !header.phase.is_active()) {
+        if old != id && header(cluster, old).await?.is_none_or(|header| !is_in_use(&header)) {
             delete(cluster, old).await?;
             pruned.push(old);
         }

@@ -86,6 +86,12 @@ impl Window {
     }
 }
 
+/// The first moment from then on that is inside one of them.
+pub fn opens(windows: &[Window], at: Timestamp) -> Option<Timestamp> {
+    let next = || windows.iter().filter_map(|window| Some(window.next_opening(at)?.timestamp())).min();
+    if closed(windows, at).is_none() { Some(at) } else { next() }
+}
+
 /// Why no node may start at this time, if that is so.
 pub fn closed(windows: &[Window], at: Timestamp) -> Option<String> {
     if windows.is_empty() || windows.iter().any(|window| window.is_open(at)) {

@@ -1,5 +1,6 @@
 //! Whom the agents trust: renewing and revoking certificates, and replacing the fleet's CA.
 
+pub mod controller;
 pub mod identities;
 pub mod ledger;
 pub mod revocations;

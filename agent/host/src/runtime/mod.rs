@@ -1,6 +1,7 @@
 //! The container runtime, through CRI. A unit that is active proves nothing: the plugin may be off or frozen.
 
 pub mod containerd;
+pub mod image;
 mod messages;
 pub mod migration;
 mod obstacles;

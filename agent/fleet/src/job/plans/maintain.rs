@@ -58,4 +58,8 @@ impl Kind for Maintain {
     fn is_same(&self, other: &Self) -> bool {
         self.upkeep.is_same(&other.upkeep)
     }
+
+    fn spares_control_planes(&self) -> bool {
+        self.upkeep.patch.is_some()
+    }
 }

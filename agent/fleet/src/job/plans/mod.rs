@@ -127,6 +127,10 @@ impl JobKind {
         }
     }
 
+    pub fn may_reboot(&self) -> bool {
+        matches!(self, Self::Reboot(_)) || self.upkeep().is_some_and(|upkeep| !upkeep.no_reboot)
+    }
+
     pub(crate) fn patch_mut(&mut self) -> Option<&mut Patch> {
         match self {
             Self::Maintain(Maintain { upkeep }) | Self::Upgrade(Upgrade { upkeep, .. }) => upkeep.patch.as_mut(),

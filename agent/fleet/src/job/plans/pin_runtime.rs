@@ -54,6 +54,10 @@ impl Kind for PinRuntime {
         self == other
     }
 
+    fn spares_control_planes(&self) -> bool {
+        true
+    }
+
     fn staging(&self) -> Option<Intent> {
         Some(Intent::StageRuntime { version: self.version.clone() })
     }

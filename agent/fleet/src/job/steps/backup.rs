@@ -1,6 +1,6 @@
-//! Copying a control plane's encrypted backup to the driver's machine, where it outlasts the node.
+//! Copying a control plane's encrypted backup to where it outlasts the node.
 
-use std::{path::PathBuf, time::Duration};
+use std::time::Duration;
 
 use nodeagent_engine::{Action, Notes, StepResult, Stop};
 use nodeagent_proto::{Code, Effect, Problem, Result};
@@ -14,6 +14,7 @@ use crate::{
     etcd::{
         backup_key,
         backups::{KEPT_SERIES, Series, download, file_name},
+        shelf::Shelf,
     },
     job::{context::JobContext, record::Produces},
 };
@@ -27,7 +28,7 @@ pub struct CopyBackup {
 }
 
 impl CopyBackup {
-    async fn copy(&self, context: &JobContext, notes: &Notes) -> Result<PathBuf> {
+    async fn copy(&self, context: &JobContext, notes: &Notes) -> Result<Shelf> {
         let record = context.record.get().await;
         let (Some(source), Some(Taken { snapshot: taken, .. })) =
             (record.step::<Snapshot>(), Snapshot::output(&record.progress()))
@@ -37,17 +38,20 @@ impl CopyBackup {
         let name = taken.path.rsplit('/').next().unwrap_or_default();
         let top = context.backups.as_ref().ok_or_else(|| Problem::failed("no directory is named for it"))?;
         let file =
-            self.series.as_ref().map_or(top.clone(), |series| series.dir(top)).join(file_name(&source.node, name)?);
-        if !file.exists() {
+            self.series.as_ref().map_or(top.clone(), |series| series.dir(top)).join(&file_name(&source.node, name)?);
+        if !matches!(&file, Shelf::Folder(path) if path.exists()) {
+            let draft = file.draft()?;
             let agent = context.agents.client(&source.node, source.address.as_deref())?;
             let fetch = || async {
                 backup_key::settle(&context.agents.identity, &agent).await?;
-                download(&agent, name, &taken.sha256, &file).await
+                download(&agent, name, &taken.sha256, draft.path()).await
             };
             agent.patiently(&|problem| notes.say(format!("waiting: {problem}")), fetch).await?;
+            file.upload(draft.path()).await?;
         }
-        match self.series.as_ref().map_or(Ok(Vec::new()), |series| series.prune(top)) {
-            Ok(deleted) => deleted.iter().for_each(|old| notes.say(format!("pruned {}", old.display()))),
+        let Some(series) = &self.series else { return Ok(file) };
+        match series.prune(top).await {
+            Ok(deleted) => deleted.iter().for_each(|old| notes.say(format!("pruned {old}"))),
             Err(problem) => notes.say(format!("old backups are not pruned: {problem}")),
         }
         Ok(file)
@@ -70,7 +74,7 @@ impl Action for CopyBackup {
     fn summary(&self) -> String {
         let pruning = self.series.as_ref().map(|_| format!(", keeping the backups of {KEPT_SERIES} upgrades"));
         format!(
-            "Copy the snapshot and the files of up to 1 MiB in /etc/kubernetes to this machine, encrypted{}",
+            "Copy the snapshot and the files of up to 1 MiB in /etc/kubernetes off the node, encrypted{}",
             pruning.unwrap_or_default()
         )
     }
@@ -86,7 +90,7 @@ impl Action for CopyBackup {
     async fn run(&self, context: &JobContext, notes: &Notes) -> StepResult {
         match self.copy(context, notes).await {
             Ok(file) => {
-                let backup = file.display().to_string();
+                let backup = file.to_string();
                 crate::deeds::tell(&context.agent, nodeagent_proto::DeedKind::Backup, &context.node, &backup).await;
                 Ok(serde_json::json!(Copied { backup }))
             }

@@ -17,7 +17,7 @@ use crate::{
     job::{
         context::JobContext,
         mark,
-        record::{Produces, Record, essentials},
+        record::{DRAIN, Produces, Record, essentials},
     },
     machines::shield,
 };
@@ -165,7 +165,7 @@ impl Produces for Drain {
 
 impl Action for Drain {
     type Context = JobContext;
-    const NAME: &'static str = "drain";
+    const NAME: &'static str = DRAIN;
 
     fn summary(&self) -> String {
         let how = if self.options.disable_eviction {

@@ -219,7 +219,7 @@ impl Patcher for Apt {
             )?;
         }
         let conffiles = marks.with_file_name("conffiles");
-        if !work.is_undo && work.is_first_try {
+        if !work.is_undo && !conffiles.exists() {
             files::write(&conffiles, going_back::conffiles(&[]).await?, 0o600)?;
         }
         if let Some(before) = files::read_text(&conffiles)?.filter(|_| work.is_undo) {
