@@ -42,10 +42,11 @@ fi
 
 %files
 /usr/bin/nodeagent
+/usr/bin/kubectl-nodeagent
 /usr/lib/systemd/system/nodeagent.service
 /usr/share/bash-completion/completions/nodeagent
 /usr/share/fish/vendor_completions.d/nodeagent.fish
 /usr/share/zsh/site-functions/_nodeagent
-%doc /usr/share/man/man1/nodeagent*
+%doc /usr/share/man/man1/*nodeagent*
 %doc /usr/share/doc/nodeagent
 %license /usr/share/licenses/nodeagent

@@ -1,4 +1,4 @@
-//! No two modules of `cli` or of `fleet` need each other, at any depth.
+//! No two modules of `cli`, `controller` or `fleet` need each other, at any depth.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -128,8 +128,8 @@ fn cycles(dir: &Path) -> BTreeSet<String> {
 }
 
 #[test]
-fn cli_and_fleet_have_no_import_cycle() {
-    for name in ["cli", "fleet"] {
+fn cli_controller_and_fleet_have_no_import_cycle() {
+    for name in ["cli", "controller", "fleet"] {
         assert_eq!(
             cycles(&Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../agent/{name}/src"))),
             BTreeSet::new()
