@@ -200,6 +200,9 @@ pub struct Membership {
 pub struct Certificate {
     pub name: String,
     pub expires: Timestamp,
+    /// A renewal would replace it now, and at least a third of its life has passed.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub worn: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]

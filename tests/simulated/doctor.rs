@@ -15,7 +15,7 @@ const CNI: &str = "etc/cni/net.d/10-pods.conflist";
 const SWAPS: &str = "Filename Type Size Used Priority\n/swap.img file 1 0 -2\n";
 
 pub fn equip(machine: &SimulatedMachine, cluster: &SimulatedCluster) {
-    cluster.apply("nodes", json!({"metadata": {"name": "w1"}, "spec": {"podCIDRs": ["10.244.1.0/24"]}}));
+    cluster.apply("nodes", json!({"metadata": {"name": machine.name}, "spec": {"podCIDRs": ["10.244.1.0/24"]}}));
     machine.write(CNI, r#"{"name": "pods", "plugins": [{"type": "bridge"}]}"#);
     machine.write("etc/sysctl.d/k8s.conf", "net.ipv4.ip_forward = 1");
     [FORWARDING, BRIDGE, "opt/cni/bin/bridge", "opt/cni/bin/calico"].iter().for_each(|file| machine.write(file, "1\n"));

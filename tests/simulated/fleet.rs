@@ -20,6 +20,7 @@ use crate::job_world::{example, options};
 
 pub struct Fleet {
     pub objects: Arc<SimulatedCluster>,
+    pub control_plane: Arc<SimulatedMachine>,
     pub workers: Vec<Arc<SimulatedMachine>>,
     pub cluster: Cluster,
     pub agents: Agents,
@@ -72,7 +73,8 @@ impl Fleet {
         }
         let agents =
             Agents { identity: authority.issue_user("tester", Role::Operator, 1).unwrap(), addresses, proxy: None };
-        Self { cluster: objects.serve().await.0, objects, workers: machines.split_off(1), agents, running }
+        let control_plane = machines.remove(0);
+        Self { cluster: objects.serve().await.0, objects, control_plane, workers: machines, agents, running }
     }
 
     pub async fn plan(&self, work: JobSpec, pace: Pace, local: Local) -> Result<Planned> {

@@ -5,6 +5,9 @@
 mod api;
 mod backups;
 mod busy_apiserver;
+mod controller;
+mod controller_world;
+mod controller_year;
 mod doctor;
 mod duties;
 mod fleet;

@@ -7,7 +7,7 @@ use nodeagent_fleet::{
     control_planes::{Backup, ControlPlanes},
     inventory::Inventory,
 };
-use nodeagent_proto::Result;
+use nodeagent_proto::{Problem, Result};
 
 use crate::{controller::Controller, resources::Etcd};
 
@@ -32,6 +32,10 @@ impl Controller {
             let done = Backup::plan(&planes, &shelf, NonZeroUsize::new(wanted.keep)).await?.run(&|_| {}).await?;
             tracing::info!("backed up etcd to {}, and pruned {}", done.place, done.pruned.len());
             last = Some(self.now());
+            let lone = || Problem::failed(format!("only one node has taken {}", done.place));
+            let copies =
+                if done.is_at_risk { Err(lone().remedy("see to the other nodes' agents and disks")) } else { Ok(()) };
+            self.memory().note("BackupAtRisk", copies, self.now(), SignedDuration::ZERO);
         }
         self.memory().last_backup = Some(last);
         self.news.notify_one();

@@ -2,14 +2,19 @@
 
 use jiff::{SignedDuration, Timestamp};
 use nodeagent_fleet::{
-    control_planes::{Event, Renewal},
+    control_planes::{Event, Renewal, Renewed},
     rollout::Calendar,
 };
-use nodeagent_proto::{Problem, Result};
+use nodeagent_proto::{Code, Result};
 
-use crate::{controller::Controller, nodes::NodeView, policy::pools, view::View};
+use crate::{
+    controller::Controller,
+    nodes::NodeView,
+    policy::pools,
+    view::{Backoff, View},
+};
 
-const RENEWING: &str = "RenewalFailed";
+const AGAIN: (SignedDuration, SignedDuration) = (SignedDuration::from_mins(1), SignedDuration::from_hours(6));
 /// An expired certificate takes the cluster down, which is worse than any broken freeze.
 const LAST_RESORT: SignedDuration = SignedDuration::from_hours(48);
 /// Before a freeze, what would expire in it or this soon afterwards is renewed.
@@ -32,15 +37,21 @@ impl Controller {
             return Vec::new();
         };
         let (nodes, now, memory) = (self.nodes(), self.now(), self.memory());
+        let planes_out: Vec<_> =
+            nodes.values().filter(|node| node.is_control_plane && (node.is_marked || !node.is_ready)).collect();
         let mut due = Vec::new();
-        for pool in pools(policy, &nodes).unwrap_or_default().iter().filter(|_| !memory.is_waiting(RENEWING, now)) {
+        for pool in &pools(policy, &nodes).unwrap_or_default() {
             let wants = |node: &&&NodeView| {
-                let expiry = memory.facts.get(&node.name).and_then(|facts| facts.health()?.renewable_expiry);
-                let is_free = !node.is_marked && (node.is_control_plane || !node.is_taken_out);
-                let is_fresh = memory.renewed.get(&node.name).is_some_and(|at| now < *at + AT_MOST_EVERY);
-                is_free
-                    && !is_fresh
-                    && expiry.is_some_and(|expiry| is_due(expiry, wanted.renew_before.0, pool.calendar(), now))
+                let Some(expiry) = memory.facts.get(&node.name).and_then(|it| it.health()?.renewable_expiry) else {
+                    return false;
+                };
+                let is_free = match node.is_control_plane {
+                    true => !node.is_marked && planes_out.iter().all(|out| out.name == node.name),
+                    false => !node.is_marked && !node.is_taken_out,
+                };
+                (is_free || (expiry < now + LAST_RESORT && (node.is_control_plane || !node.is_taken_out)))
+                    && memory.renewals.get(&node.name).is_none_or(|(backoff, _)| now >= backoff.until)
+                    && is_due(expiry, wanted.renew_before.0, pool.calendar(), now)
             };
             due.extend(pool.nodes.iter().filter(wants).map(|node| (*node).clone()));
         }
@@ -54,26 +65,34 @@ impl Controller {
                 tracing::info!(node, "{summary}");
             }
         };
+        let is_still_due = |name: &str| self.due_renewals(&self.view()).iter().any(|node| node.name == name);
         let work = async {
             let renewal = Renewal::plan(self.agents.clone(), Ok(self.cluster.clone()), &targets).await;
             renewal.outline.plan.check_runnable()?;
-            let done = renewal.run(&log).await?;
-            for node in &done.nodes {
-                self.cluster.announce(node, "CertificatesRenewed", "its certificates were near their end", None).await;
-                self.memory().outdate(node);
-            }
-            // A worker's kubelet may have nothing to be renewed yet, and a short-lived certificate is due again at once.
-            let settled = due.iter().filter(|node| done.failures.iter().all(|(name, _)| *name != node.name));
-            self.memory().renewed.extend(settled.map(|node| (node.name.clone(), self.now())));
-            done.failures
-                .into_iter()
-                .next()
-                .map_or(Ok(()), |(node, problem): (String, Problem)| Err(problem.during(node)))
+            renewal.run_while(&is_still_due, &log).await
         };
-        let outcome: Result<()> = work.await;
-        let mut memory = self.memory();
-        memory.renewed.retain(|_, at| self.now() < *at + AT_MOST_EVERY);
-        memory.note(RENEWING, outcome, self.now(), SignedDuration::from_hours(6));
+        let outcome: Result<Renewed> = work.await;
+        for node in outcome.iter().flat_map(|done| &done.nodes) {
+            self.cluster.announce(node, "CertificatesRenewed", "its certificates were near their end", None).await;
+            self.memory().outdate(node);
+        }
+        let (now, mut memory) = (self.now(), self.memory());
+        for NodeView { name, .. } in due {
+            let problem = match &outcome {
+                Ok(done) => done.failures.iter().find(|(failed, _)| failed == name).map(|(_, it)| it.clone()),
+                Err(problem) => Some(problem.clone()),
+            };
+            let before = memory.renewals.get(name).map(|(backoff, _)| *backoff).unwrap_or_default();
+            let backoff = match &problem {
+                None => Backoff::default().longer(now, AT_MOST_EVERY, AT_MOST_EVERY),
+                Some(problem) if problem.code == Code::Busy => Backoff::default().longer(now, AGAIN.0, AGAIN.0),
+                Some(problem) => {
+                    tracing::warn!(node = name, "renewing: {problem}");
+                    before.longer(now, AGAIN.0, AGAIN.1)
+                }
+            };
+            memory.renewals.insert(name.clone(), (backoff, problem.filter(|it| it.code != Code::Busy)));
+        }
     }
 }
 

@@ -6,7 +6,7 @@ use jiff::SignedDuration;
 use nodeagent_engine::on_heap;
 use nodeagent_fleet::{
     lock,
-    rollout::{self as engine, Event, Listener, Local, NodePhase, Pace, Planned, Request, RolloutMeta, WindDown},
+    rollout::{self as engine, Event, Gate, Listener, Local, NodePhase, Pace, Planned, Request, RolloutMeta, WindDown},
 };
 use nodeagent_proto::{Problem, Result, Retry};
 use serde_json::json;
@@ -55,12 +55,22 @@ impl Controller {
     /// An aborted rollout that may have nodes in flight or prepared.
     pub(crate) fn due_wind_down(&self, view: &View) -> Option<RolloutMeta> {
         let memory = self.memory();
-        let is_due = |it: &&RolloutMeta| it.phase == engine::Phase::Aborted && !memory.wound_down.contains(&it.id);
+        // What a restore has brought back was in flight in the past, and the restore's last step deletes it.
+        let is_due = |it: &&RolloutMeta| {
+            it.phase == engine::Phase::Aborted
+                && !memory.wound_down.contains(&it.id)
+                && view.restored_since(it.created).is_none()
+        };
         view.headers.iter().find(is_due).filter(|_| !memory.is_waiting(WIND_DOWN, self.now())).cloned()
     }
 
     pub(crate) async fn wind_down(&self, aborted: &RolloutMeta) -> Result<()> {
         let finish = async {
+            self.look_for_restore().await;
+            self.reconcile().await?;
+            if self.view().restored_since(aborted.created).is_some() {
+                return Ok(());
+            }
             match engine::wind_down(&self.cluster, Ok(self.agents.clone()), aborted, Some(self.shelf()?)).await? {
                 WindDown::Planned(planned) => self.drive(*planned).await.map(drop),
                 WindDown::Driven { driver } => {
@@ -130,7 +140,7 @@ impl Controller {
         ended
     }
 
-    fn local(&self, seen: &Seen, spec: &RolloutSpec) -> Result<Local> {
+    fn local(&self, seen: &Seen, spec: &RolloutSpec, gate: Gate) -> Result<Local> {
         let (memory, clock) = (self.memory.clone(), self.clock.clone());
         let (uid, makes_way, driven_by) =
             (seen.resource.uid().to_owned(), !seen.is_repair(), json!([spec.pace, spec.gates]));
@@ -144,7 +154,7 @@ impl Controller {
             view.hold(&uid, clock()).map(|why| why.message).or(own)
         };
         // A gate that has been taken out of the spec is no longer wanted.
-        let (gate, backups) = (self.settings.gate(&spec.gates)?, Some(self.shelf()?));
+        let backups = Some(self.shelf()?);
         Ok(Local { gate, skip_gate: true, backups, backup_dir: None, hold: Some(Arc::new(hold)) })
     }
 
@@ -156,11 +166,15 @@ impl Controller {
 
     async fn attempt(&self, seen: &Seen, preview: &mut Option<Arc<Preview>>) -> Result<Verdict> {
         let (resource, spec) = (&seen.resource, seen.resource.spec.as_ref().map_err(Clone::clone)?);
-        let (local, pace, stored) =
-            (self.local(seen, spec)?, self.pace(spec)?, engine::stored(&self.cluster, &resource.id()).await?);
+        let (pace, stored) = (self.pace(spec)?, engine::stored(&self.cluster, &resource.id()).await?);
         let is_held = self.view().hold(resource.uid(), self.now()).is_some() || spec.state != State::Run;
-        let (gate, is_new) = (local.gate.clone(), stored.is_none());
-        let must_end = stored.as_ref().is_some_and(|stored| wants_driver(stored, true));
+        let (is_new, must_end) = (stored.is_none(), stored.as_ref().is_some_and(|stored| wants_driver(stored, true)));
+        // A gate that the settings have lost starts no node, and strands none.
+        let (gate, lost_gate) = match self.settings.gate(&spec.gates) {
+            Err(problem) if must_end => (Gate::default(), Some(problem)),
+            gate => (gate?, None),
+        };
+        let local = self.local(seen, spec, gate.clone())?;
         // Only a Rollout that has a plan to show is spared planning while its gate is closed.
         let objection = if is_held || must_end { None } else { gate.ask(&self.cluster, "").await.err() };
         if let Some(objection) = objection.as_ref().filter(|_| preview.is_some()) {
@@ -179,7 +193,11 @@ impl Controller {
             }
         };
         let summary = preview.insert(Arc::new(summarise(&planned))).clone();
-        match planned.check_runnable().map_err(|(node, problem)| node.iter().fold(problem, Problem::during)) {
+        if is_new && planned.rollout.targets.is_empty() {
+            return Err(Problem::blocked("no node matches its selector", "label one, or make another Rollout"));
+        }
+        let runnable = planned.check_runnable().map_err(|(node, problem)| node.iter().fold(problem, Problem::during));
+        match lost_gate.map_or(runnable, Err) {
             Err(problem) if must_end => planned = planned.only_in_flight(problem),
             Err(problem) => return Err(problem),
             Ok(()) => {}
@@ -202,7 +220,9 @@ impl Controller {
         let now = view.rollouts.iter().find(|other| other.resource.uid() == resource.uid());
         let is_as_planned =
             now.is_some_and(|now| !now.phase().is_final() && json!(now.resource.spec.as_ref().ok()) == json!(spec));
-        if !must_end && (!is_as_planned || view.hold(resource.uid(), self.now()).is_some()) {
+        if view.restored_since(resource.created()).is_some()
+            || (!must_end && (!is_as_planned || view.hold(resource.uid(), self.now()).is_some()))
+        {
             return Ok(Verdict::Planned);
         }
         self.remember(seen, Verdict::Driven, preview.clone(), None);

@@ -51,9 +51,16 @@ impl Controller {
         for header in &headers {
             self.steer(resources.iter().find(|it| it.id() == header.id), header, &view).await?;
         }
-        for resource in resources {
+        for mut resource in resources {
             let is_open = !resource.status.phase.is_final();
-            let stored = if is_open { engine::stored(&self.cluster, &resource.id()).await? } else { None };
+            let stored = match if is_open { engine::stored(&self.cluster, &resource.id()).await } else { Ok(None) } {
+                // One damaged record must not stop all other work.
+                Err(problem) if problem.code == nodeagent_proto::Code::Storage => {
+                    resource.spec = Err(problem);
+                    None
+                }
+                stored => stored?,
+            };
             view.rollouts.push(Seen { resource, stored: stored.map(Arc::new) });
         }
         Ok(View { headers, ..view })
@@ -99,6 +106,7 @@ impl Controller {
         if memory.offers_for != asked_for {
             (memory.offers_for, memory.newest_patch) = (asked_for, None);
             memory.facts.values_mut().for_each(|facts| facts.offers = None);
+            memory.forget(crate::survey::UPDATES_UNKNOWN);
         }
         memory
             .attempts

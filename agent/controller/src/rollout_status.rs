@@ -89,12 +89,16 @@ fn settled(seen: &Seen, stored: &engine::Rollout, status: &RolloutStatus) -> Opt
     let (header, Counts { done, total, skipped, active, .. }) = (&stored.header, status.counts);
     let (by, progress) =
         (header.steered_by.as_deref().unwrap_or_default(), format!("{done} of {} done", total - skipped));
+    let first = status.failures.first().map(|it| format!("{}: {}", it.node, it.message)).unwrap_or_default();
     Some(match header.phase {
         engine::Phase::Succeeded => (Phase::Succeeded, why("Succeeded", format!("{}: {progress}", header.title()))),
         _ if active > 0 => (Phase::Running, why("Progressing", format!("{}: {progress}", header.title()))),
+        engine::Phase::Aborted if seen.is_superseded() && !seen.is_superseded_with(status.counts.failed) => (
+            Phase::Aborted,
+            why("NodeFailed", format!("{first:.900}; that was after the policy had ended this Rollout")),
+        ),
         engine::Phase::Aborted => aborted(seen, &format!("aborted by {by}, with {progress}")),
         _ if has_failed(stored) => {
-            let first = status.failures.first().map(|it| format!("{}: {}", it.node, it.message)).unwrap_or_default();
             let next = format!("`nodeagent rollouts resume {}` tries again", header.id);
             (Phase::Failed, why("NodeFailed", format!("{first:.900}; {next}")))
         }
@@ -122,11 +126,16 @@ fn phase(seen: &Seen, status: &RolloutStatus, around: &Circumstances<'_>) -> Opt
         Err(problem) => return Some((Phase::Blocked, why("Invalid", explain(problem)))),
     };
     match &seen.stored {
-        Some(stored) if let Some(settled) = settled(seen, stored, status) => return Some(settled),
-        Some(_) => {}
-        None if around.is_restored => {
+        _ if around.is_restored => {
             return Some((Phase::Aborted, why("Restored", "etcd has been restored since it was made")));
         }
+        // Its nodes in flight cannot be taken over.
+        Some(_)
+            if status.counts.active > 0
+                && !around.is_driven
+                && matches!(around.attempt, Some(Attempt { verdict: Verdict::Blocked(_), .. })) => {}
+        Some(stored) if let Some(settled) = settled(seen, stored, status) => return Some(settled),
+        Some(_) => {}
         None if spec.state == State::Abort => return Some(aborted(seen, "aborted before it began")),
         None if status.id.is_some() => return Some(aborted(seen, "its record in nodeagent-system has been deleted")),
         None if spec.state == State::Pause => return Some((Phase::Paused, why("Paused", "paused before it began"))),
@@ -178,8 +187,8 @@ pub fn status(seen: &Seen, around: &Circumstances<'_>, now: Timestamp) -> Rollou
         }
     }
     let Some((phase, why)) = phase(seen, &status, around) else { return seen.resource.status.clone() };
-    let is_stalled =
-        matches!(phase, Phase::Failed | Phase::Blocked) || (phase == Phase::Aborted && !seen.is_superseded());
+    let is_stalled = matches!(phase, Phase::Failed | Phase::Blocked)
+        || (phase == Phase::Aborted && !seen.is_superseded_with(status.counts.failed));
     let all = [
         (READY, phase == Phase::Succeeded, &why),
         (RECONCILING, !is_stalled && !phase.is_final(), &why),

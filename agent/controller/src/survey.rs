@@ -7,7 +7,7 @@ use jiff::{SignedDuration, Timestamp};
 use nodeagent_client::Client;
 use nodeagent_fleet::{Cluster, ask_each, cluster::nodes::Node, for_each, job::HostFacts, settings::Configure};
 use nodeagent_proto::{
-    Certificate, DoctorRequest, Effect, Intent, Patching, RebootAnswer, Result, Severity, Version, VersionRequest, id,
+    DoctorRequest, Effect, Intent, Patching, Problem, RebootAnswer, Result, Severity, Version, VersionRequest, id,
 };
 use serde_json::json;
 
@@ -25,10 +25,7 @@ const BATCH: usize = 500;
 /// Each loads the package mirror.
 const OFFERS_AT_ONCE: usize = 16;
 
-/// Nothing here renews a CA, or the fleet's own certificates.
-fn is_renewable(certificate: &Certificate) -> bool {
-    !certificate.name.starts_with("nodeagent") && !certificate.name.ends_with("ca.crt")
-}
+pub const UPDATES_UNKNOWN: &str = "UpdatesUnknown";
 
 async fn examine(agent: &Client, node: &NodeView, now: Timestamp) -> Result<Health> {
     let status = agent.status().await?;
@@ -41,7 +38,7 @@ async fn examine(agent: &Client, node: &NodeView, now: Timestamp) -> Result<Heal
         is_partial: !diagnosis.unchecked.is_empty(),
         is_operating: status.operation.is_some_and(|operation| !operation.state.is_final()),
         earliest_expiry: status.certificates.iter().map(|it| it.expires).min(),
-        renewable_expiry: status.certificates.iter().filter(|it| is_renewable(it)).map(|it| it.expires).min(),
+        renewable_expiry: status.certificates.iter().filter(|it| it.worn).map(|it| it.expires).min(),
     })
 }
 
@@ -156,18 +153,20 @@ impl Controller {
         !due.is_empty()
     }
 
-    async fn newest_patch(&self, minor: &VersionRequest) -> Option<Version> {
+    async fn newest_patch(&self, minor: &VersionRequest) -> Result<Option<Version>> {
         let mut nodes: Vec<_> = self.nodes().values().filter(|node| node.is_ready).cloned().collect();
         nodes.retain(|node| self.memory().facts.get(&node.name).is_none_or(|facts| !facts.is_unreachable()));
         // Control planes go first, so what they are offered counts.
         nodes.sort_by_key(|node| (node.is_marked, !node.is_control_plane));
         let request = Intent::StagePackages { version: minor.clone(), cluster_kubelet_config: false }.into();
+        let mut failure = Problem::failed("no node can be asked");
         for node in nodes.iter().take(3) {
-            if let Ok(plan) = async { self.agent(node)?.plan(&request).await }.await {
-                return Version::within(&HostFacts::of(&plan).package_version?);
+            match async { self.agent(node)?.plan(&request).await }.await {
+                Ok(plan) => return Ok(HostFacts::of(&plan).package_version.and_then(|it| Version::within(&it))),
+                Err(problem) => failure = problem.during(&node.name),
             }
         }
-        None
+        Err(failure.during(format!("looking for the newest patch of {minor}")))
     }
 
     /// Says whether any node was due.
@@ -179,13 +178,22 @@ impl Controller {
         let Some(view) = view else { return false };
         let policy = view.policy.as_ref().and_then(|policy| policy.spec.clone().ok()).unwrap_or_default();
         let (every, is_wanted) = (self.settings.updates_every.0, || self.memory().offers_for == asked_for);
-        let is_stale =
-            self.memory().newest_patch.as_ref().is_none_or(|it| self.now().duration_since(it.at).abs() >= every);
+        let is_stale = {
+            let memory = self.memory();
+            memory.newest_patch.as_ref().is_none_or(|it| self.now().duration_since(it.at).abs() >= every)
+                || memory.backoffs.get(UPDATES_UNKNOWN).is_some_and(|it| self.now() >= it.until)
+        };
         if let Some(declared) = policy.kubernetes.as_ref().filter(|it| is_stale && !it.version.names_a_patch()) {
-            let value = self.newest_patch(&declared.version).await;
+            let found = self.newest_patch(&declared.version).await;
             if is_wanted() {
                 let mut memory = self.memory();
-                let value = value.or(memory.newest_patch.take().and_then(|before| before.value));
+                // While nodes are on an earlier minor, a Rollout says what is wrong.
+                let series = declared.version.series();
+                let is_hidden =
+                    memory.nodes.values().all(|node| node.version.is_none_or(|runs| runs.series() == series));
+                let outcome = if is_hidden { found.clone().map(drop) } else { Ok(()) };
+                memory.note(UPDATES_UNKNOWN, outcome, self.now(), every);
+                let value = found.ok().flatten().or(memory.newest_patch.take().and_then(|before| before.value));
                 memory.newest_patch = Some(Dated { at: self.now(), value });
                 self.news.notify_one();
             }

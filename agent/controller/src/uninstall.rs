@@ -79,7 +79,7 @@ impl Controller {
         };
         // So that a later controller does not take the abort for a person's.
         for seen in view.own().filter(|seen| !seen.phase().is_final()) {
-            self.supersede(seen, WHY).await?;
+            self.supersede(seen, WHY, None).await?;
         }
         for header in engine::headers(&self.cluster)
             .await?

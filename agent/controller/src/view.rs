@@ -19,6 +19,8 @@ use crate::{
 /// The label that says what a Rollout of the policy is for.
 pub const WORK: &str = "nodeagent.internal/work";
 pub const REPAIR: &str = "repair";
+/// How many nodes had failed when the policy ended the Rollout.
+pub const KNOWN_FAILURES: &str = "nodeagent.internal/known-failures";
 
 /// A Rollout, with the engine's record of it if it has begun and not ended.
 #[derive(Clone)]
@@ -37,7 +39,13 @@ impl Seen {
     }
 
     pub fn is_superseded(&self) -> bool {
-        self.resource.annotation(SUPERSEDED).is_some()
+        self.is_superseded_with(self.resource.status.counts.failed)
+    }
+
+    /// A node that fails after the policy has ended its Rollout is news to whoever edited that, so the Rollout stands again.
+    pub fn is_superseded_with(&self, failures: usize) -> bool {
+        let known = self.resource.annotation(KNOWN_FAILURES).and_then(|count| count.parse().ok());
+        self.resource.annotation(SUPERSEDED).is_some() && known.is_none_or(|known: usize| failures <= known)
     }
 
     /// The uid of the policy that has made it.
@@ -257,8 +265,8 @@ pub struct Memory {
     pub backoffs: BTreeMap<&'static str, Backoff>,
     /// What goes wrong beside the rollouts, by the reason that the policy's `Degraded` gives.
     pub troubles: BTreeMap<&'static str, String>,
-    /// When each node's certificates were last seen to.
-    pub renewed: BTreeMap<String, Timestamp>,
+    /// When each node's certificates may be seen to again, and why that failed.
+    pub renewals: BTreeMap<String, (Backoff, Option<Problem>)>,
     /// `None` until the shelf has been looked at.
     pub last_backup: Option<Option<Timestamp>>,
 }
@@ -274,13 +282,14 @@ impl Memory {
         self.backoffs.get(what).is_some_and(|backoff| now < backoff.until)
     }
 
+    pub fn forget(&mut self, what: &str) {
+        self.troubles.remove(what);
+        self.backoffs.remove(what);
+    }
+
     /// Keeps a failure as a trouble and backs off, or clears both.
     pub fn note(&mut self, what: &'static str, outcome: Result<()>, now: Timestamp, most: SignedDuration) {
-        let Err(problem) = outcome else {
-            self.troubles.remove(what);
-            self.backoffs.remove(what);
-            return;
-        };
+        let Err(problem) = outcome else { return self.forget(what) };
         tracing::warn!("{what}: {}", explain(&problem));
         let backoff = self.backoffs.entry(what).or_default();
         *backoff = backoff.longer(now, SignedDuration::from_secs(15), most);

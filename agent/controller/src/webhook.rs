@@ -7,11 +7,7 @@ use nodeagent_fleet::rollout::HttpHeader;
 use nodeagent_proto::{Context, Problem, Result, causes};
 use serde_json::{Value, json};
 
-use crate::{
-    controller::Controller,
-    resources::{Phase, STALLED},
-    settings::Endpoint,
-};
+use crate::{controller::Controller, resources::STALLED, settings::Endpoint};
 
 const CALLING: &str = "WebhookFailed";
 /// Its value is the time of the stall that has been told.
@@ -44,10 +40,9 @@ impl Controller {
         };
         let tell_all = async {
             // Whoever has aborted one knows.
-            for rollout in
-                self.view().rollouts.iter().filter(|seen| seen.phase() != Phase::Aborted).map(|seen| &seen.resource)
-            {
-                let Some(stall) = rollout.status.conditions.holding(STALLED) else { continue };
+            for rollout in self.view().rollouts.iter().map(|seen| &seen.resource) {
+                let stall = rollout.status.conditions.holding(STALLED);
+                let Some(stall) = stall.filter(|it| it.reason != "Aborted") else { continue };
                 let since = stall.last_transition_time.to_string();
                 if rollout.annotation(TOLD) != Some(&since) {
                     let text = format!("nodeagent: Rollout {} has stalled. {}", rollout.name(), stall.message);

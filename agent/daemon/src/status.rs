@@ -29,7 +29,11 @@ impl Agent {
         if let Some(own) = self.trust.current() {
             let root = own.identity.root_facts().ok().map(|root| ("nodeagent-ca", root.not_after));
             let all = [("nodeagent", own.identity.expires)].into_iter().chain(root);
-            status.certificates.extend(all.map(|(name, expires)| Certificate { name: name.into(), expires }));
+            status.certificates.extend(all.map(|(name, expires)| Certificate {
+                name: name.into(),
+                expires,
+                worn: false,
+            }));
         }
         let mut lacks = |part: &str, problem: Problem| {
             let reason = problem.remedy.as_ref().map_or(problem.to_string(), |remedy| format!("{problem}; {remedy}"));

@@ -77,6 +77,20 @@ fn authorities(paths: &Paths) -> &'static [(&'static str, &'static [&'static str
     if manifest(paths, "etcd").exists() { &SIGNED } else { &SIGNED[..2] }
 }
 
+/// Whether a renewal would replace this one of [`all`], and it is old enough for that to be of use.
+pub fn is_worn(paths: &Paths, name: &str, facts: &CertificateFacts) -> bool {
+    let life = facts.not_after.duration_since(facts.not_before);
+    match name {
+        KUBELET_CLIENT => is_overdue(facts),
+        KUBELET_SERVING => worn_serving_certificate(paths).is_some(),
+        _ => {
+            Timestamp::now().duration_since(facts.not_before) >= life / 3
+                && manifest(paths, "kube-apiserver").exists()
+                && [paths.pki(), paths.kubernetes()].iter().any(|dir| renewable(paths).contains(&dir.join(name)))
+        }
+    }
+}
+
 /// The files that kubeadm renews on this control plane.
 pub fn renewable(paths: &Paths) -> Vec<PathBuf> {
     let signed = authorities(paths).iter().flat_map(|(_, names)| *names);

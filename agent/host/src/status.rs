@@ -113,7 +113,11 @@ impl Host {
             certificates: certificates::all(&self.paths)
                 .into_iter()
                 .filter_map(|certificate| readable(&mut unavailable, "certificates", certificate))
-                .map(|(name, facts)| Certificate { name, expires: facts.not_after })
+                .map(|(name, facts)| Certificate {
+                    worn: certificates::is_worn(&self.paths, &name, &facts),
+                    name,
+                    expires: facts.not_after,
+                })
                 .collect(),
             system: system(&self.paths, reboot, &mut unavailable),
             operation: None,

@@ -4,7 +4,10 @@ use std::{fmt, net::IpAddr, str::FromStr};
 
 use jiff::{SignedDuration, Timestamp};
 use nodeagent_proto::{Code, Context, Problem, Result, Serial};
-use rustls::pki_types::{CertificateDer, pem::PemObject};
+use rustls::{
+    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+    sign::CertifiedKey,
+};
 use sha2::{Digest, Sha256};
 use x509_parser::{extensions::GeneralName, time::ASN1Time, x509::X509Name};
 
@@ -154,4 +157,12 @@ pub fn read_certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>> {
 /// The pin of each certificate in a PEM file.
 pub fn key_hashes(pem: &[u8]) -> Result<Vec<String>> {
     read_certificates(pem)?.iter().map(|certificate| Ok(CertificateFacts::of(certificate)?.key_hash)).collect()
+}
+
+/// Whether the file has one certificate, and this is its private key.
+pub fn is_key_of(key: &[u8], certificate: &[u8]) -> bool {
+    let (Ok(key), Ok(chain)) = (PrivateKeyDer::from_pem_slice(key), read_certificates(certificate)) else {
+        return false;
+    };
+    chain.len() == 1 && CertifiedKey::from_der(chain, key, &crate::provider()).is_ok_and(|it| it.keys_match().is_ok())
 }

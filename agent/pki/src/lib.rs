@@ -20,7 +20,7 @@ use std::sync::Arc;
 
 pub use authority::{Authority, USER_DAYS};
 pub use backup::{BACKUP_KEY_FILE, Recipient, decrypt};
-pub use certificate::{CertificateFacts, Principal, Role, key_hashes, read_certificates};
+pub use certificate::{CertificateFacts, Principal, Role, is_key_of, key_hashes, read_certificates};
 pub use client::{Expected, client_config, explain_tls_error};
 pub use files::{make_private_dir, write_private};
 pub use identity::Identity;

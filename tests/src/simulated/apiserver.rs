@@ -78,7 +78,7 @@ fn change(
     method: &Method,
     resource: &str,
     name: Option<&str>,
-    body: Value,
+    mut body: Value,
 ) -> Result<Value, StatusCode> {
     let key = (resource.to_owned(), name.or(body["metadata"]["name"].as_str()).unwrap_or_default().to_owned());
     let is_eviction = method == Method::POST && name.is_some();
@@ -100,6 +100,12 @@ fn change(
     Ok(match *method {
         Method::PUT => objects.put(resource, body),
         Method::PATCH => {
+            // A Node's conditions are merged by type.
+            if let Some(Value::Array(given)) = body.pointer_mut("/status/conditions").filter(|_| resource == "nodes") {
+                let others = found["status"]["conditions"].as_array().cloned().unwrap_or_default().into_iter();
+                let kept: Vec<_> = others.filter(|old| given.iter().all(|new| new["type"] != old["type"])).collect();
+                given.splice(..0, kept);
+            }
             json_patch::merge(&mut found, &body);
             objects.put(resource, found)
         }
@@ -124,7 +130,7 @@ async fn answer(
     if cluster.edit(|objects| take_one(&mut objects.throttled)) {
         return failure(StatusCode::TOO_MANY_REQUESTS);
     }
-    let words: Vec<_> = uri.path().split('/').skip_while(|word| *word != "v1").skip(1).collect();
+    let words: Vec<_> = uri.path().split('/').skip_while(|word| !["v1", "v1alpha1"].contains(word)).skip(1).collect();
     let (resource, name) = match words[..] {
         [] => return Json(json!({"gitVersion": "v1.32.3"})).into_response(),
         ["namespaces", name] => ("namespaces", Some(name)),

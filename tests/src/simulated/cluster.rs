@@ -73,6 +73,9 @@ impl Objects {
         }
         metadata["resourceVersion"] = json!(version);
         let name = metadata["name"].as_str().unwrap_or_default().to_owned();
+        if ["maintenancepolicies", "rollouts"].contains(&resource) && metadata["creationTimestamp"].is_null() {
+            metadata["creationTimestamp"] = json!(Timestamp::now());
+        }
         if resource == "nodes" && object["spec"]["unschedulable"] != true {
             object["metadata"].as_object_mut().map(|metadata| metadata.remove("managedFields"));
         }
@@ -83,8 +86,12 @@ impl Objects {
             object["status"] =
                 json!({"phase": "Running", "podIP": "192.0.2.99", "conditions": [{"type": "Ready", "status": "True"}]});
         } else if let Some((version, boot)) = self.kubelets.get(&name).filter(|_| resource == "nodes") {
+            let ready =
+                json!({"type": "Ready", "status": "True", "lastHeartbeatTime": format!("{:.0}", Timestamp::now())});
+            let others =
+                object["status"]["conditions"].as_array().into_iter().flatten().filter(|it| it["type"] != "Ready");
             object["status"] = json!({
-                "conditions": [{"type": "Ready", "status": "True", "lastHeartbeatTime": format!("{:.0}", Timestamp::now())}],
+                "conditions": Vec::from_iter([&ready].into_iter().chain(others)),
                 "nodeInfo": {"kubeletVersion": format!("v{version}"), "bootID": boot, "operatingSystem": "linux"},
             });
         }
@@ -143,6 +150,18 @@ impl SimulatedCluster {
 
     pub fn get(&self, resource: &str, name: &str) -> Option<Value> {
         self.look(|objects| objects.all.get(&key(resource, name)).cloned())
+    }
+
+    /// By name.
+    pub fn all(&self, resource: &str) -> Vec<Value> {
+        self.look(|objects| {
+            objects.all.iter().filter(|((kind, _), _)| kind == resource).map(|(_, it)| it.clone()).collect()
+        })
+    }
+
+    /// How many there have been, of any object.
+    pub fn writes(&self) -> usize {
+        self.look(|objects| objects.history.len())
     }
 
     /// Creates the object, or merges this into it.

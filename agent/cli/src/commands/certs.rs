@@ -23,7 +23,7 @@ pub async fn list(targets: &Targets, global: &Global, ui: &Ui) -> Outcome {
         unread.for_each(|missing| warn(&format!("{}: not checked: {}", target.name, missing.reason)));
         Ok(status.certificates)
     };
-    let row = |node: &str, Certificate { name, expires }: &Certificate| {
+    let row = |node: &str, Certificate { name, expires, .. }: &Certificate| {
         let left = if *expires < Timestamp::now() { "EXPIRED".into() } else { since(*expires) };
         vec![node.into(), name.clone(), format!("{expires:.0}"), left]
     };

@@ -32,7 +32,7 @@ pub fn status(etcd: &Etcd) -> String {
     format!("{members}\n\nQuorum: {quorum}. Alarms: {alarms}. Quota: {quota}.")
 }
 
-pub fn backup(BackedUp { place, node, snapshot, was_opened, pruned }: &BackedUp) -> String {
+pub fn backup(BackedUp { place, node, snapshot, was_opened, pruned, .. }: &BackedUp) -> String {
     let checks = if *was_opened { "verified there, and opened here" } else { "verified there" };
     let size = bytes(snapshot.bytes);
     let first = format!(

@@ -33,7 +33,7 @@ pub fn hold(package: &Package) -> String {
 }
 
 fn expiry(certificate: &Certificate) -> String {
-    let Certificate { name, expires } = certificate;
+    let Certificate { name, expires, .. } = certificate;
     let date = expires.strftime("%Y-%m-%d");
     if *expires < Timestamp::now() {
         format!("{name} EXPIRED on {date}")

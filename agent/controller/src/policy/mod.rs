@@ -20,7 +20,7 @@ use serde_json::{Value, json};
 use crate::{
     controller::Controller,
     resources::{API_VERSION, Phase, Policy, Rollout, RolloutSpec, SUPERSEDED, State},
-    view::{Seen, View, WORK},
+    view::{KNOWN_FAILURES, Seen, View, WORK},
 };
 
 const POOL: &str = "nodeagent.internal/pool";
@@ -29,6 +29,12 @@ const INTENT: &str = "nodeagent.internal/intent";
 /// A digest of why its nodes were due. If they still are for the same reasons afterwards, another would not help.
 const EVIDENCE: &str = "nodeagent.internal/evidence";
 const KEPT: usize = 10;
+const CREATING: &str = "RolloutRefused";
+
+/// Those of one stem sort by their time.
+pub fn name_at(stem: &str, at: jiff::Timestamp) -> String {
+    format!("{stem}-{}", at.strftime("%Y%m%d-%H%M%S"))
+}
 
 fn without_nulls(value: Value) -> Value {
     match value {
@@ -56,18 +62,26 @@ fn futile<'a>(view: &'a View, need: &Need<'_>) -> Option<&'a Seen> {
 }
 
 impl Controller {
-    pub(crate) async fn supersede(&self, seen: &Seen, why: &str) -> Result<bool> {
-        let patch = json!({"metadata": {"annotations": {SUPERSEDED: why}}, "spec": {"state": State::Abort}});
+    /// `intent` is what the policy wants now, which a late failure is then held against.
+    pub(crate) async fn supersede(&self, seen: &Seen, why: &str, intent: Option<&str>) -> Result<bool> {
+        let failures = intent.map(|_| seen.resource.status.counts.failed.to_string());
+        let annotations = json!({SUPERSEDED: why, KNOWN_FAILURES: failures, INTENT: intent});
+        let patch = json!({"metadata": {"annotations": annotations}, "spec": {"state": State::Abort}});
         seen.resource.patch(&self.cluster, patch).await.map(|()| true)
     }
 
+    pub(crate) fn may_create(&self) -> bool {
+        !self.memory().is_waiting(CREATING, self.now())
+    }
+
+    /// A refusal, as by an admission webhook, holds up no other work.
     pub(crate) async fn create(
         &self,
         policy: &Policy,
         mut metadata: ObjectMeta,
         stem: &str,
         spec: &RolloutSpec,
-    ) -> Result<bool> {
+    ) -> bool {
         let owner = OwnerReference {
             api_version: API_VERSION.into(),
             kind: "MaintenancePolicy".into(),
@@ -76,17 +90,23 @@ impl Controller {
             controller: Some(true),
             ..OwnerReference::default()
         };
-        metadata.name = Some(format!("{stem}-{}", self.now().strftime("%Y%m%d-%H%M%S")));
+        metadata.name = Some(name_at(stem, self.now()));
         metadata.owner_references = Some(vec![owner]);
-        Rollout::create(&self.cluster, metadata, without_nulls(json!(spec))).await.map(|()| true)
+        let outcome = Rollout::create(&self.cluster, metadata, without_nulls(json!(spec))).await;
+        self.memory().note(CREATING, outcome.clone(), self.now(), jiff::SignedDuration::from_mins(5));
+        outcome.is_ok()
     }
 
     /// Whether someone has brought every node that failed to where the Rollout would have. A node that has failed only
     /// the gate has been there all along, and its job's record says so.
     async fn is_mended(&self, seen: &Seen, need: &Need<'_>) -> Result<bool> {
         let Some(stored) = &seen.stored else { return Ok(false) };
+        let job = stored.header.job();
         for target in stored.targets.iter().filter(|target| target.stage.is_failure()) {
-            let is_well = self.nodes().get(&target.name).is_some_and(|node| node.is_ready && !node.is_marked);
+            // By its own goal, since what the repositories offer may be unknown or may have gone back.
+            let is_there = |runs| job.upgrade().is_none_or(|options| !needs::is_behind(runs, &options.goal.version));
+            let is_well = (self.nodes().get(&target.name))
+                .is_some_and(|node| node.is_ready && !node.is_marked && node.version.is_some_and(is_there));
             if !is_well || !need.done.contains(&target.name) || job::load(&self.cluster, &target.name).await?.is_some()
             {
                 return Ok(false);
@@ -108,13 +128,17 @@ impl Controller {
 
     /// Why the policy's Rollout for this need is of no more use.
     async fn why_outdated(&self, seen: &Seen, spec: &RolloutSpec, need: &Need<'_>) -> Result<Option<&'static str>> {
+        let is_restored = self.view().restored_since(seen.resource.created()).is_some();
         let is_idle = seen.stored.is_none() || matches!(seen.phase(), Phase::Deferred | Phase::Blocked);
         Ok(match seen.phase() {
             _ if seen.resource.annotation(INTENT) != Some(&need.intent) => Some("the policy has been edited"),
+            Phase::Aborted if is_restored => Some("etcd has been restored since it was made"),
             _ if !need.is_known => None,
             Phase::Failed => self.is_mended(seen, need).await?.then_some("the nodes that failed have been mended"),
-            Phase::Aborted => need.due.is_empty().then_some("no node needs it any more"),
+            Phase::Aborted => need.is_met().then_some("no node needs it any more"),
             Phase::Running | Phase::Paused => None,
+            // Another would try that node again.
+            _ if seen.resource.status.counts.failed > 0 => None,
             _ if is_idle && need.due.is_empty() && need.is_whole => Some("no node that can be asked needs it any more"),
             _ if seen.stored.is_none()
                 && !need.due.is_empty()
@@ -137,7 +161,7 @@ impl Controller {
     async fn keep_up(&self, seen: &Seen, need: &Need<'_>) -> Result<bool> {
         let Some(spec) = seen.resource.spec.as_ref().ok().filter(|_| !seen.is_superseded()) else { return Ok(false) };
         if let Some(why) = self.why_outdated(seen, spec, need).await? {
-            return self.supersede(seen, why).await;
+            return self.supersede(seen, why, Some(&need.intent)).await;
         }
         let patch = match seen.phase() {
             Phase::Aborted => return Ok(false),
@@ -167,9 +191,12 @@ impl Controller {
         let Ok(pools) = pools(spec, &nodes) else { return Ok(false) };
         let needs = needs(spec, &pools, &self.memory(), self.may_rejoin);
         let (mut has_changed, mut occupied) = (false, BTreeSet::new());
+        if self.may_create() {
+            self.memory().troubles.remove(CREATING);
+        }
         for seen in view.own().filter(|seen| !seen.is_repair() && !seen.is_superseded() && !seen.phase().is_final()) {
             if !needs.iter().any(|need| latest(view, need).is_some_and(|it| it.resource.uid() == seen.resource.uid())) {
-                has_changed |= self.supersede(seen, "the policy no longer asks for it").await?;
+                has_changed |= self.supersede(seen, "the policy no longer asks for it", None).await?;
             }
         }
         for need in &needs {
@@ -191,6 +218,7 @@ impl Controller {
                 && need.may_begin
                 && !need.due.is_empty()
                 && futile(view, need).is_none()
+                && self.may_create()
                 && occupied.insert(&need.pool.name)
             {
                 let metadata = ObjectMeta {
@@ -203,7 +231,7 @@ impl Controller {
                     ..ObjectMeta::default()
                 };
                 let stem = format!("{}-{}", need.work.name(), need.pool.name);
-                has_changed |= self.create(policy, metadata, stem.trim_end_matches("-default"), &need.spec).await?;
+                has_changed |= self.create(policy, metadata, stem.trim_end_matches("-default"), &need.spec).await;
             }
         }
         self.prune(view, &needs).await.map(|()| has_changed)

@@ -38,7 +38,7 @@ pub struct Need<'a> {
     pub done: BTreeSet<String>,
     /// Every node that can be asked has been.
     pub is_known: bool,
-    /// No job hides what a node lacks.
+    /// Neither a job nor a repository that does not answer hides what a node lacks.
     pub is_whole: bool,
     /// Workers wait for the control planes.
     pub may_begin: bool,
@@ -47,6 +47,11 @@ pub struct Need<'a> {
 }
 
 impl Need<'_> {
+    pub fn is_met(&self) -> bool {
+        let lacks_nothing = |node: &&NodeView| node.is_taken_out || self.done.contains(&node.name);
+        self.is_whole && !self.done.is_empty() && self.pool.nodes.iter().all(lacks_nothing)
+    }
+
     pub fn evidence(&self) -> String {
         crate::digest(&json!([self.intent, self.due]))
     }
@@ -87,10 +92,11 @@ pub fn needs<'a>(policy: &PolicySpec, pools: &'a [Pool<'a>], memory: &Memory, ma
             due: BTreeMap::new(),
             done: BTreeSet::new(),
             is_known: work != Work::Kubernetes || stop.is_some(),
-            is_whole: true,
+            is_whole: work != Work::Kubernetes || !memory.newest_patch.as_ref().is_some_and(|it| it.value.is_none()),
             may_begin: true,
             spec: pool.rollout.clone(),
-            intent: crate::digest(&json!([declared, selector, except, pace, drain, gates])),
+            // A field that a later release adds must not look like an edit, so it is an `Option`.
+            intent: crate::digest(&super::without_nulls(json!([declared, selector, except, pace, drain, gates]))),
         };
         for node in &pool.nodes {
             let facts = memory.facts.get(&node.name);
@@ -108,7 +114,8 @@ pub fn needs<'a>(policy: &PolicySpec, pools: &'a [Pool<'a>], memory: &Memory, ma
             };
             let is_asked = work == Work::Kubernetes || offers.is_some();
             need.is_known &= is_asked || is_silent || node.is_marked;
-            need.is_whole &= !node.is_marked;
+            need.is_whole &=
+                !node.is_marked && (work == Work::Kubernetes || offers.is_none_or(|it| it.problem.is_none()));
             match why {
                 Some(_) if node.is_taken_out && !node.is_control_plane => {}
                 Some(why) => drop(need.due.insert(node.name.clone(), why)),
@@ -120,7 +127,7 @@ pub fn needs<'a>(policy: &PolicySpec, pools: &'a [Pool<'a>], memory: &Memory, ma
         }
         need
     };
-    let mut ordered: Vec<_> = pools.iter().filter(|pool| !pool.nodes.is_empty()).collect();
+    let mut ordered: Vec<_> = pools.iter().collect();
     ordered.sort_by_key(|pool| pool.nodes.iter().any(|node| node.is_control_plane));
     let mut all = Vec::new();
     for pool in ordered {

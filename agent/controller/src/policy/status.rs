@@ -106,6 +106,10 @@ fn degradation(view: &View, needs: &[Need<'_>], memory: &Memory) -> Option<Why> 
         why("AgentUnreachable", format!("no agent answers on {names}, so nothing is done there; `nodeagent adopt` installs one. The first: {problem}"))
     });
     let unasked = facts().find_map(|(name, facts)| Some(facts.offers.as_ref()?.value.problem.clone()?.during(name)));
+    let unrenewed = memory.renewals.iter().find_map(|(name, (_, problem))| {
+        memory.facts.get(name)?.health()?.renewable_expiry?;
+        Some(why("RenewalFailed", explain(&problem.clone()?.during(name))))
+    });
     let repair = view.own().find(|seen| seen.is_repair() && matches!(seen.phase(), Phase::Failed | Phase::Blocked));
     let in_vain = needs.iter().filter(|need| need.is_known && !need.due.is_empty()).find_map(|need| {
         let (name, names) = (futile(view, need)?.resource.name(), some_names(need.due.keys().map(String::as_str)));
@@ -115,6 +119,7 @@ fn degradation(view: &View, needs: &[Need<'_>], memory: &Memory) -> Option<Why> 
         ))
     });
     let all: Vec<_> = (memory.troubles.iter().map(|(reason, message)| why(reason, message)))
+        .chain(unrenewed)
         .chain(repair.map(|seen| Why { reason: "RepairFailed".into(), ..quoting(seen) }))
         .chain(silent)
         .chain(unasked.map(|problem| why("UpdatesUnknown", explain(&problem))))
@@ -170,7 +175,7 @@ impl Controller {
             failed: failed.len(),
             unreachable: silent.len(),
         };
-        let expiry = facts().flatten().filter_map(|facts| facts.health()?.earliest_expiry).min();
+        let expiry = memory.facts.values().filter_map(|facts| facts.health()?.earliest_expiry).min();
         let open = || view.own().filter(|seen| !seen.phase().is_final());
         let conditions = [
             (READY, stall.is_none() && waits.is_none(), ready),

@@ -36,6 +36,8 @@ pub struct Patient<'a> {
     pub checked: Timestamp,
     /// Its cordon and marks are those of a reboot that was meant to repair it.
     pub is_held_by_repair: bool,
+    /// The last remedy was a Rollout that has ended without touching it.
+    pub was_spared: bool,
     /// Its window is open, and no other node of its pool is out.
     pub may_be_drained: bool,
 }
@@ -86,6 +88,7 @@ pub fn decide(patient: &Patient<'_>, repair: &Repair, now: Timestamp) -> Decisio
             return Decision::Apply(Remedy::Fix);
         }
         None | Some(Remedy::Fix) => Remedy::Reboot,
+        Some(remedy) if patient.was_spared => remedy,
         Some(Remedy::Reboot) => Remedy::Rejoin,
         Some(Remedy::Rejoin) => return Decision::GiveUp("not even a rejoin has helped"),
     };
@@ -139,6 +142,7 @@ mod tests {
             health: &health,
             checked: now,
             is_held_by_repair: has("ours"),
+            was_spared: has("spared"),
             may_be_drained: !has("closed"),
         };
         decide(
@@ -157,6 +161,7 @@ mod tests {
             ("runtime-down+", Some((Fix, 30, false)), Reboot),
             ("node-condition closed", None, Reboot),
             ("kubelet-crashing ours", Some((Reboot, 30, false)), Rejoin),
+            ("kubelet-crashing spared", Some((Reboot, 30, false)), Reboot),
             ("runtime-down+", Some((Reboot, 30, true)), Fix),
         ] {
             assert_eq!(decided(words, last), Decision::Apply(expected), "{words}");

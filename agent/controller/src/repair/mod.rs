@@ -16,7 +16,7 @@ use serde_json::json;
 use crate::{
     controller::Controller,
     nodes::{NodeView, REPAIR_NOTE, RepairNote},
-    policy::pools,
+    policy::{name_at, pools},
     resources::{Changes, Duration, KubernetesChange, PaceSpec, Phase, RebootChange, Remedy, RolloutSpec, amount},
     view::{REPAIR, Seen, View, WORK},
 };
@@ -91,7 +91,11 @@ impl Controller {
             let is_out = |other: &&NodeView| {
                 other.name != node.name && !other.is_taken_out && (!other.is_ready || other.is_cordoned)
             };
+            let last =
+                own.filter(|it| node.repair.is_some_and(|note| *it.resource.name() >= *name_at(REPAIR, note.at)));
+            let was_spared = last.map(|it| it.resource.status.counts).is_none_or(|it| it.done + it.failed == 0);
             let patient = Patient {
+                was_spared,
                 node,
                 health,
                 checked,
@@ -103,6 +107,10 @@ impl Controller {
             triage.restartable.extend(
                 (may_go && !patient.is_someone_elses() && patient.may_be_restarted()).then(|| node.name.clone()),
             );
+            // It has yet to get its turn.
+            if was_spared && last.is_some_and(|it| !it.phase().is_final()) {
+                continue;
+            }
             let findings = patient.lasting(repair.after.0).map(|symptom| symptom.id.clone()).collect();
             match decide(&patient, repair, now) {
                 Decision::Apply(Remedy::Rejoin) if !self.may_rejoin => {
@@ -235,10 +243,11 @@ impl Controller {
         let next =
             triage.due.iter().find(|due| due.remedy > Remedy::Fix).filter(|_| !open_repairs(view).any(is_at_work));
         if let Some(due) = next
+            && self.may_create()
             && self.begin_repair(due).await?
         {
             let metadata = ObjectMeta { labels: Some([(WORK.into(), REPAIR.into())].into()), ..ObjectMeta::default() };
-            return self.create(policy, metadata, REPAIR, &Self::repair_rollout(due)).await;
+            return Ok(self.create(policy, metadata, REPAIR, &Self::repair_rollout(due)).await);
         }
         for seen in open_repairs(view).filter(|seen| !seen.is_superseded() && seen.phase() != Phase::Running) {
             let node = patient_of(seen).unwrap_or_default();
@@ -254,7 +263,7 @@ impl Controller {
                 _ => triage.restartable.iter().any(|it| it == node),
             };
             if !is_last || !stays {
-                has_changed |= self.supersede(seen, "the node no longer calls for it").await?;
+                has_changed |= self.supersede(seen, "the node no longer calls for it", None).await?;
             }
         }
         Ok(has_changed)

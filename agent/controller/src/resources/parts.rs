@@ -40,7 +40,12 @@ impl TryFrom<String> for Duration {
 
 impl From<Duration> for String {
     fn from(duration: Duration) -> Self {
-        format!("{}s", duration.seconds())
+        // The CRDs limit the digits of each unit.
+        let hours = (duration.seconds() / 3600).min(9999);
+        let minutes = (duration.seconds() / 60 - hours * 60).min(9999);
+        let parts = [(hours, 'h'), (minutes, 'm'), (duration.seconds() - hours * 3600 - minutes * 60, 's')];
+        let shown = parts.into_iter().filter(|(count, unit)| *count > 0 || (*unit == 's' && duration.0.is_zero()));
+        shown.map(|(count, unit)| format!("{count}{unit}")).collect()
     }
 }
 
@@ -158,4 +163,18 @@ pub enum OsReboot {
 pub struct Os {
     pub updates: Updates,
     pub reboot: OsReboot,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_duration_is_written_as_the_crds_accept_it() {
+        for (given, written) in
+            [("48h", "48h"), ("90s", "1m30s"), ("0s", "0s"), ("9999h9999m99999s", "9999h9999m99999s")]
+        {
+            assert_eq!(String::from(Duration::try_from(given.to_owned()).unwrap()), written);
+        }
+    }
 }

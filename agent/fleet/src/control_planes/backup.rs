@@ -36,6 +36,9 @@ pub struct BackedUp {
     /// Whether the key was here to open it with, too.
     pub was_opened: bool,
     pub pruned: Vec<String>,
+    /// Only one node has taken it.
+    #[serde(skip)]
+    pub is_at_risk: bool,
 }
 
 fn regular(planes: &ControlPlanes, to: &Shelf) -> Result<Shelf> {
@@ -118,7 +121,7 @@ impl<'a> Backup<'a> {
         }
         place.upload(&file).await?;
         crate::deeds::tell(agent, nodeagent_proto::DeedKind::Backup, node, &place.to_string()).await;
-        let mut pruned = Vec::new();
+        let (mut pruned, is_at_risk) = (Vec::new(), place.is_at_risk().await?);
         if let Some(keep) = self.keep {
             // Never this one, whatever the node's clock says.
             let others = self
@@ -128,10 +131,21 @@ impl<'a> Backup<'a> {
                 .into_iter()
                 .filter(|it| it.name() != place.name() && it.parent().name() == self.dir.name());
             for old in others.rev().skip(keep.get() - 1) {
+                // One copy must not push out two.
+                if is_at_risk && !old.is_at_risk().await? {
+                    continue;
+                }
                 old.delete().await.map_err(|problem| problem.state(format!("the backup is at {place}")))?;
                 pruned.push(old.to_string());
             }
         }
-        Ok(BackedUp { place: place.to_string(), node: node.clone(), snapshot, was_opened: home.is_some(), pruned })
+        Ok(BackedUp {
+            place: place.to_string(),
+            node: node.clone(),
+            snapshot,
+            was_opened: home.is_some(),
+            pruned,
+            is_at_risk,
+        })
     }
 }

@@ -17,6 +17,8 @@ use crate::{Agents, Cluster, ask_each, cluster::token, for_each, random_name};
 /// Their pods go on running, and most are NotReady already.
 const KUBELETS_AT_ONCE: usize = 16;
 
+type IsDue<'a> = &'a (dyn Fn(&str) -> bool + Sync);
+
 struct Node {
     name: String,
     agent: Client,
@@ -129,7 +131,7 @@ impl Renewal {
     }
 
     /// One outcome for each, in their order. One that was down and stays so holds up nobody.
-    async fn renew_control_planes(&self, observer: Observer<'_>) -> Vec<Result<()>> {
+    async fn renew_control_planes(&self, is_due: IsDue<'_>, observer: Observer<'_>) -> Vec<Result<()>> {
         let request = Intent::RenewCertificates {}.into();
         let renew = async |node: &Node| operate(&node.name, &node.agent, &request, observer).await.map(drop);
         let (serving, down): (Vec<_>, Vec<_>) = self.control_planes.iter().partition(|node| node.has("is_serving"));
@@ -139,6 +141,9 @@ impl Renewal {
         }
         let one_at_a_time = async {
             for node in &serving {
+                if !is_due(&node.name) {
+                    return Err(Problem::new(Code::Busy, "its turn has passed"));
+                }
                 outcomes.push(renew(node).await);
                 if let Some(Err(_)) = outcomes.last() {
                     return Err(Problem::failed(format!("not renewed, since {} has failed", node.name)));
@@ -168,9 +173,14 @@ impl Renewal {
         Ok(outcomes)
     }
 
-    pub async fn run(mut self, observer: Observer<'_>) -> Result<Renewed> {
+    pub async fn run(self, observer: Observer<'_>) -> Result<Renewed> {
+        self.run_while(&|_| true, observer).await
+    }
+
+    /// `is_due` is asked before each control plane that serves, since the budget may have been long in coming.
+    pub async fn run_while(mut self, is_due: IsDue<'_>, observer: Observer<'_>) -> Result<Renewed> {
         let mut done = Renewed { failures: std::mem::take(&mut self.left_out), ..Renewed::default() };
-        let mut outcomes = self.renew_control_planes(observer).await;
+        let mut outcomes = self.renew_control_planes(is_due, observer).await;
         let renewed = self.control_planes.iter().zip(&outcomes).find(|(_, outcome)| outcome.is_ok());
         let cluster = match (&self.cluster, &self.agents.identity.dir, renewed) {
             (Ok(old), Some(home), Some((node, _))) if self.gets_login() => {

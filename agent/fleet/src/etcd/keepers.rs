@@ -72,6 +72,11 @@ impl Keepers {
         Ok(holdings.filter(|(_, places)| places.iter().any(|it| it == place)).map(|(node, _)| node).collect())
     }
 
+    /// Whether the loss of one machine would lose it, although the cluster has others.
+    pub(super) async fn is_at_risk(&self, place: &str) -> Result<bool> {
+        Ok(self.holders(place).await?.len() < COPIES.min(self.nodes().len()))
+    }
+
     pub(super) async fn list(&self) -> Result<Vec<String>> {
         let all = self.holdings().await?.into_iter().flat_map(|(_, places)| places);
         Ok(std::collections::BTreeSet::from_iter(all).into_iter().collect())

@@ -202,6 +202,12 @@ impl Shelf {
         Ok(Local::Copy(copy.into_temp_path()))
     }
 
+    /// Whether fewer nodes keep this file than should.
+    pub(crate) async fn is_at_risk(&self) -> Result<bool> {
+        let Self::Nodes { keepers, prefix } = self else { return Ok(false) };
+        keepers.is_at_risk(prefix.as_ref()).await
+    }
+
     /// Puts the [`Self::draft`] in its place, and makes sure that it is whole there.
     pub(crate) async fn upload(&self, file: &Path) -> Result<()> {
         let (name, key) = match self {

@@ -23,6 +23,7 @@ use super::{
 const FORMAT_VERSION: u64 = 1;
 const COMPONENTS: [&str; 4] = ["etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler"];
 const CA: &str = "kubernetes/pki/ca.crt";
+const CA_KEY: &str = "kubernetes/pki/ca.key";
 const HEADER: &str = "backup.json";
 
 fn manifest(component: &str) -> String {
@@ -30,7 +31,7 @@ fn manifest(component: &str) -> String {
 }
 
 fn wanted() -> Vec<String> {
-    COMPONENTS.map(manifest).into_iter().chain([CA.into(), HEADER.into()]).collect()
+    COMPONENTS.map(manifest).into_iter().chain([CA, CA_KEY, HEADER].map(Into::into)).collect()
 }
 
 /// The few files of a backup that a restore looks at, by name.
@@ -163,14 +164,32 @@ impl Source {
         Ok((files, made))
     }
 
+    /// An operator can put a file on a node, and encrypt it. Only a control plane can put the cluster's key in one.
+    fn check_origin(&self, files: &Files) -> Result<()> {
+        let is_proven =
+            files.0.get(CA_KEY).zip(files.0.get(CA)).is_some_and(|(key, ca)| nodeagent_pki::is_key_of(key, ca));
+        if is_proven || !matches!(self.place, Shelf::Nodes { .. }) {
+            return Ok(());
+        }
+        Err(Problem::blocked(
+            format!(
+                "{} lacks the key of the cluster's one CA, so nothing shows that a control plane made it",
+                self.place
+            ),
+            "name another; or, if you trust it, copy it from a node's /var/lib/nodeagent/cluster-backups and name that file",
+        ))
+    }
+
     pub fn files(&self) -> Result<Files> {
-        self.walk(|_| Ok(())).map(|(files, ())| files)
+        let (files, ()) = self.walk(|_| Ok(()))?;
+        self.check_origin(&files).map(|()| files)
     }
 
     /// Reads all of it. Returns the snapshot's checksum and size too.
     pub fn check(&self) -> Result<(Files, String, u64)> {
         let mut hash = Sha256::new();
         let (files, bytes) = self.walk(|snapshot| io::copy(snapshot, &mut hash))?;
+        self.check_origin(&files)?;
         let sha256 = hex::encode(hash.finalize());
         let header: Value = files.0.get(HEADER).and_then(|text| serde_json::from_slice(text).ok()).unwrap_or_default();
         if header["version"].as_u64().is_some_and(|version| version > FORMAT_VERSION) {

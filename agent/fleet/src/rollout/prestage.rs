@@ -170,7 +170,9 @@ pub(super) async fn prepared(cluster: &Cluster, rollout: &Rollout) -> Result<Vec
     };
     let look = async |at: &usize| {
         let record = job::load(cluster, &rollout.targets[*at].name).await?;
-        Ok(record.filter(|(record, _)| record.is_left_prepared()).map(|_| *at))
+        let is_own = |id: &String| *id == rollout.header.id;
+        let record = record.filter(|(it, _)| it.is_left_prepared() && it.facts.rollout.as_ref().is_none_or(is_own));
+        Ok(record.map(|_| *at))
     };
     let places: Vec<_> = (0..rollout.targets.len()).filter(may_be).collect();
     for_each(&places, AT_ONCE, look).await.into_iter().filter_map(Result::transpose).collect()

@@ -121,7 +121,9 @@ impl<'a> Room<'a> {
 pub fn next(targets: &[Target], seen: &NodeStates, pace: &Pace, drains: bool) -> Next {
     let Some(mut room) = Room::new(targets, seen, pace, drains) else { return Next::Finished };
     let (is_any_busy, mut starts) = (targets.iter().any(|target| target.stage.is_busy()), Vec::new());
-    for (at, target) in targets.iter().enumerate() {
+    // Drains that were blocked before could use up every window.
+    let (again, fresh): (Vec<_>, Vec<_>) = targets.iter().enumerate().partition(|(_, target)| target.was_deferred);
+    for (at, target) in fresh.into_iter().chain(again) {
         if room.first.goes_alone() && (is_any_busy || !starts.is_empty()) {
             break;
         }

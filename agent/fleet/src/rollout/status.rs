@@ -191,7 +191,7 @@ impl RolloutMeta {
     }
 
     /// What each node is asked for, with `1.33` settled as the patch that all of them get.
-    pub(super) fn job(&self) -> JobSpec {
+    pub fn job(&self) -> JobSpec {
         let mut job = self.work.clone();
         if let (JobKind::Upgrade(upgrade), Some(exact)) = (&mut job.kind, &self.exact) {
             upgrade.goal.version = exact.clone();
