@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import agent
+import controller
 import report
 import restore
 import scale
@@ -23,6 +24,7 @@ PARTS = {
     "rough": (scale.rough_rollout, False),
     "rollout-500": (lambda _: scale.rollout(500), False),
     "rollout-5000": (lambda _: scale.rollout(5000), False),
+    "controller": (lambda _: controller.measure(5000), False),
 }
 TOOLS = ["floor", "nodeagent", "ansible"]
 

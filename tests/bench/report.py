@@ -24,6 +24,8 @@ BOUNDS = [
     ("growth over 1,000 more", "idle/growth", "MiB", 0),
     ("stripped static binary", "size", "MB", 25),
     ("the command's memory, 5,000 nodes", "rollout of 5000/MiB", "MiB", 256),
+    ("the controller's memory, 5,000 nodes", "controller of 5000/peak MiB", "MiB", 256),
+    ("its writes while idle, but to its Lease", "controller of 5000/idle: writes but to its Lease", "", 0),
     ("largest stored object, 5,000 nodes", "rollout of 5000/largest object, KiB", "KiB", 512),
 ]
 # Ten times the nodes may take ten times as much of each.

@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use axum::{Json, Router, routing::any};
+use k8s_openapi::api::core::v1::Secret;
 use nodeagent_host::etcd::data::Note;
 use nodeagent_proto::Restore;
 use serde_json::{Value, json};
@@ -10,6 +11,8 @@ use serde_json::{Value, json};
 use crate::{
     controller_world::{World, holding},
     doctor::sicken,
+    fleet::{kill, reboot},
+    formats::{fixture, is_within},
 };
 
 const OLD: &str = "1.31.4 1.31.4 1.31.4";
@@ -143,6 +146,36 @@ async fn a_gate_that_the_settings_lose_strands_no_node_and_starts_none() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn the_node_in_flight_is_finished_after_the_crds_are_deleted() {
+    let mut world = World::of(2, "").await;
+    world.declare(json!({"kubernetes": {"version": "1.32"}}));
+    tokio::select! { () = world.settle() => panic!("no node was cordoned"), () = world.until_cordon() => {} }
+    world.fleet.objects.delete_crds();
+    world.restart().await;
+    for _ in 0..2 {
+        Box::pin(world.controller.settle()).await.unwrap_err();
+        *world.now.lock().unwrap() += jiff::SignedDuration::from_secs(30);
+    }
+    world.settle().await;
+    assert_eq!((&*world.versions(), world.cordoned()), ("1.32.3 1.31.4", vec![]));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn what_a_person_has_left_unfinished_is_theirs_and_is_not_passed_over_in_silence() {
+    let world = World::of(2, "").await;
+    world.guard("w1", 0);
+    let planned = world.fleet.plan(reboot(), Default::default(), Default::default()).await.unwrap();
+    assert!(kill(planned, |text| text.contains("Drain") || text.contains("Evict")).await);
+    tokio::time::sleep(std::time::Duration::from_secs(12)).await;
+    world.declare(json!({"os": {}}));
+    world.settle().await;
+    world.after("1m").await;
+    assert_has(&world.condition("Stalled"), "is interrupted, by tester");
+    assert_has(&world.condition("Degraded"), "NodeLeftOut: w1: the job");
+    assert_eq!((world.cordoned(), world.cordons("w2")), (vec![json!("w1")], 0));
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_rollout_begins_only_with_the_plan_that_was_approved() {
     let world = World::of(2, "").await;
     let edit = |name: &str, spec: Value| {
@@ -188,8 +221,9 @@ async fn repair_waits_for_a_finding_to_last_and_leaves_an_epidemic_and_a_node_th
         world.after(time).await;
         assert_eq!(is_sick(2), stays_sick);
     }
+    world.after("1m").await;
     break_cni(2);
-    for (time, stays_sick) in [("1m", true), ("28m", true), ("2m", false)] {
+    for (time, stays_sick) in [("1m", true), ("27m", true), ("2m", false)] {
         world.after(time).await;
         assert_eq!(is_sick(2), stays_sick, "in its cool-down");
     }
@@ -204,6 +238,7 @@ async fn a_restore_suspends_the_policy_until_a_person_has_looked() {
     let id = format!("{}-abcd", jiff::Timestamp::now().strftime("%Y%m%dT%H%M%SZ"));
     let restore = Restore { id: id.clone(), sha256: String::new(), members: Default::default(), bump: 0 };
     Note::write(&world.fleet.control_plane.paths, &restore, true).unwrap();
+    world.fleet.control_plane.write("var/lib/etcd/member/restored-by-nodeagent", &id);
     world.restart().await;
     world.after("24h").await;
     assert_has(&world.condition("Stalled"), &format!("nodeagent.internal/restored={id}"));
@@ -214,4 +249,46 @@ async fn a_restore_suspends_the_policy_until_a_person_has_looked() {
     world.fleet.objects.apply("maintenancepolicies", json!({"metadata": metadata}));
     world.after("1m").await;
     assert_eq!((&*world.versions(), &*world.condition("Stalled")), (NEW, ""));
+}
+
+/// From a lab whose canary had just failed.
+#[tokio::test(flavor = "multi_thread")]
+async fn what_the_controller_stored_opens_and_its_failure_still_stands() {
+    let read = |name: &str| std::fs::read_to_string(fixture("../controller-v1").join(name)).unwrap();
+    let (world, stored) = (World::of(2, "").await, serde_json::from_str::<Value>(&read("objects.json")).unwrap());
+    for (resource, objects) in stored.as_object().unwrap() {
+        objects.as_array().unwrap().iter().for_each(|object| world.fleet.objects.apply(resource, object.clone()));
+    }
+    world.after("1h").await;
+    assert_has(&world.condition("Stalled"), "NodeFailed: Rollout kubernetes-");
+    assert_eq!((&*world.phases(), world.cordons("w1")), ("Failed Waiting", 0));
+    let rollout = nodeagent_fleet::rollout::find(&world.fleet.cluster, None).await.unwrap();
+    let record = |name: &str| {
+        let found = world.fleet.objects.get("configmaps", name).unwrap();
+        serde_json::from_str::<Value>(found["data"]["rollout.json"].as_str().unwrap()).unwrap()
+    };
+    let (id, mut header) = (&rollout.header.id, json!(rollout.header));
+    header["version"] = json!(2);
+    assert!(is_within(&record(&format!("rollout.{id}")), &header), "{header}");
+    assert!(is_within(&record(&format!("rollout.{id}.0"))["targets"], &json!(rollout.targets)));
+
+    let secret = |name| serde_json::from_value::<Secret>(world.fleet.objects.get("secrets", name).unwrap()).unwrap();
+    assert_eq!(
+        nodeagent_fleet::trust::controller::parse(&secret("nodeagent-identity")).unwrap().principal.name,
+        "controller"
+    );
+    let settings = secret("nodeagent-settings").data.unwrap().remove("settings.yaml").unwrap().0;
+    nodeagent_controller::Settings::parse(str::from_utf8(&settings).unwrap()).unwrap();
+
+    // Its repair has helped, so the next one is the safe fix again, and the second.
+    world
+        .fleet
+        .objects
+        .apply("nodes", json!({"metadata": {"name": "w2", "annotations": {"nodeagent/repair": read("repair.json")}}}));
+    world.fleet.workers[1].write("etc/cni/net.d/05-old.conf", "{");
+    world.declare(json!({"repair": {}}));
+    world.after("1m").await;
+    world.after("5m").await;
+    let note = world.fleet.objects.get("nodes", "w2").unwrap()["metadata"]["annotations"]["nodeagent/repair"].take();
+    assert_has(note.as_str().unwrap(), r#""remedy":"Fix","tries":2"#);
 }

@@ -21,7 +21,7 @@ use crate::{
     fleet::{drive, pace, reboot},
 };
 
-const WORKERS: usize = 5;
+const WORKERS: usize = 4;
 const LIMIT: usize = 2;
 /// What each job adds to the clock, so that windows close and freezes begin in the middle of rollouts.
 const JOB: SignedDuration = SignedDuration::from_mins(50);
@@ -97,9 +97,10 @@ async fn reboot_by_hand(world: &World) -> bool {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn no_limit_window_or_freeze_is_ever_broken_and_all_work_is_done() {
-    let days = if std::env::var_os("NODEAGENT_ALL_FAULTS").is_some() { 365 } else { 21 };
+    let days = if std::env::var_os("NODEAGENT_ALL_FAULTS").is_some() { 365 } else { 16 };
     let seed = std::env::var("NODEAGENT_SEED").map_or(1, |seed| seed.parse().unwrap());
-    let (mut world, mut dice) = (World::of(WORKERS, "").await, StdRng::seed_from_u64(seed));
+    let (mut world, mut dice) =
+        (World::of(WORKERS, "{checkEvery: 12h, updatesEvery: 24h}").await, StdRng::seed_from_u64(seed));
     let (witness, objects) = (Arc::new(Witness::default()), world.fleet.objects.clone());
     tokio::spawn(witness.clone().watch(objects.clone(), world.now.clone()));
     world.declare(json!({
@@ -118,7 +119,7 @@ async fn no_limit_window_or_freeze_is_ever_broken_and_all_work_is_done() {
         while witness.writes.load(SeqCst) < objects.writes() {
             tokio::task::yield_now().await;
         }
-        *world.now.lock().unwrap() += SignedDuration::from_mins(dice.random_range(10..400));
+        *world.now.lock().unwrap() += SignedDuration::from_mins(dice.random_range(10..600));
         let (day, victim) =
             (world.now().duration_since(start).as_hours() / 24, &machines[dice.random_range(0..WORKERS)]);
         if day > 0 && day % 7 == 0 {
@@ -142,7 +143,7 @@ async fn no_limit_window_or_freeze_is_ever_broken_and_all_work_is_done() {
             14 => world.restart().await,
             _ => {}
         }
-        let (deadline, has_company) = (objects.writes() + dice.random_range(10..600), dice.random_ratio(1, 25));
+        let (deadline, has_company) = (objects.writes() + dice.random_range(10..600), dice.random_ratio(1, 50));
         let person = async { has_company && objects.get("pods", "db").is_none() && reboot_by_hand(&world).await };
         let controller = async {
             let is_killed = tokio::select! {

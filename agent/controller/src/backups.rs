@@ -56,7 +56,12 @@ impl Controller {
             .any(|it| it.control_plane && it.stage.is_busy());
         if self.is_backup_due(wanted) && !is_in_the_way && !self.memory().is_waiting(BACKING_UP, self.now()) {
             let outcome = self.take_backup(wanted).await;
-            self.memory().note(BACKING_UP, outcome, self.now(), SignedDuration::from_mins(30));
+            self.memory().note(
+                BACKING_UP,
+                outcome,
+                self.now(),
+                SignedDuration::from_mins(30).min(wanted.backup_every.0),
+            );
         }
     }
 }

@@ -1,7 +1,10 @@
 //! The Nodes' conditions: maintenance and drains as in KEP-5683, whoever began them, and doctor's errors.
 //! One that has never been true is absent.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use kube::api::{Patch, PatchParams};
 use nodeagent_fleet::{Cluster, cluster::nodes::Node, for_each, job};
@@ -92,10 +95,30 @@ impl Controller {
         Ok(all.into())
     }
 
+    /// Whoever began the job, and whatever has become of its rollout, as after a restore.
+    async fn find_left_out(&self, marked: &[&Arc<NodeView>]) -> Result<()> {
+        let view = self.view();
+        let driven = view.rollouts.iter().filter_map(|seen| seen.stored.as_ref()).flat_map(|stored| &stored.targets);
+        let busy: BTreeSet<_> = driven.filter(|target| target.stage.is_busy()).map(|target| &target.name).collect();
+        let mut found = BTreeMap::new();
+        for NodeView { name, .. } in
+            marked.iter().map(|it| &***it).filter(|it| !it.is_taken_out && !busy.contains(&it.name))
+        {
+            let live = self.cluster.get(&self.cluster.all::<Node>(), name).await?;
+            if let Some(finding) = job::abandoned(&self.cluster, name, live.as_ref()).await? {
+                let since = self.memory().left_out.get(name).map_or(self.now(), |(since, _)| *since);
+                found.insert(name.clone(), (since, format!("{name}: {}; {}", finding.evidence, finding.remedy)));
+            }
+        }
+        self.memory().left_out = found;
+        Ok(())
+    }
+
     /// Writes only what has changed.
     pub(crate) async fn publish_conditions(&self) -> Result<()> {
         let (nodes, planned) = (self.nodes(), self.planned());
         let marked: Vec<_> = nodes.values().filter(|node| node.is_marked).collect();
+        self.find_left_out(&marked).await?;
         let of_jobs = for_each(&marked, AT_ONCE, async |node| self.of_job(node).await).await;
         let mut of_jobs: BTreeMap<_, _> = marked.iter().map(|node| &node.name).zip(of_jobs).collect();
         let (now, mut due) = (to_the_second(self.now()), Vec::new());
@@ -114,7 +137,7 @@ impl Controller {
         }
         due.sort_by_key(|(_, wanted)| wanted.keys().all(|kind| *kind == PLANNED));
         due.truncate(BATCH);
-        let write = async |(node, wanted): &(&std::sync::Arc<NodeView>, Wanted)| {
+        let write = async |(node, wanted): &(&Arc<NodeView>, Wanted)| {
             let condition = |(kind, why): (&&str, &Option<Why>)| {
                 let (status, reason, message) =
                     why.as_ref().map_or(("False", "None", ""), |it| ("True", &it.reason, &it.message));

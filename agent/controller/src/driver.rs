@@ -44,7 +44,9 @@ fn wants_driver(stored: &engine::Rollout, is_held: bool) -> bool {
 }
 
 fn delay(problem: Problem) -> Verdict {
-    if problem.code.retry() == Retry::Soon || problem.code == nodeagent_proto::Code::Superseded {
+    // A rollout that a person has left waits for them.
+    let is_abandoned = problem.finding.as_deref() == Some(nodeagent_proto::id::JOB_ABANDONED);
+    if !is_abandoned && (problem.code.retry() == Retry::Soon || problem.code == nodeagent_proto::Code::Superseded) {
         Verdict::Delayed(problem)
     } else {
         Verdict::Blocked(problem)

@@ -174,6 +174,8 @@ async fn serve_terms(
 /// Until `stop` completes, or a new image waits to be started.
 pub async fn run(cluster: Cluster, options: Options, stop: impl Future<Output = ()>) -> Result<()> {
     let filter = Targets::new().with_default(LevelFilter::WARN).with_target("nodeagent", LevelFilter::INFO);
+    // It logs each try while the apiserver is away. What fails for good is logged by its caller.
+    let filter = filter.with_target("kube_client", LevelFilter::OFF);
     tracing_subscriber::registry()
         .with(tracing_subscriber::fmt::layer().with_writer(std::io::stderr))
         .with(filter)

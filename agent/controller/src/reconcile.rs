@@ -9,13 +9,14 @@ use serde_json::json;
 use crate::{
     controller::Controller,
     driver::inputs,
-    resources::{Policy, READY, Rollout, STALLED, State},
+    resources::{READY, Resource, Rollout, STALLED, Spec, State},
     rollout_status::{Circumstances, status},
     view::{Seen, View},
 };
 
 /// In the engine's record, where a person's command has their name.
 const BY_SPEC: &str = "its resource";
+const MISSING_FOR: jiff::SignedDuration = jiff::SignedDuration::from_secs(30);
 
 impl Controller {
     /// Passes `spec.state` on to the engine. A person's pause is theirs to end.
@@ -42,11 +43,23 @@ impl Controller {
             .or_else(|problem| if problem.code == nodeagent_proto::Code::Blocked { Ok(()) } else { Err(problem) })
     }
 
+    /// A CRD that has been deleted has taken its resources along. An apiserver that is starting may say so for a moment.
+    async fn list<S: Spec>(&self) -> Result<Vec<Resource<S>>> {
+        let (listed, now) = (Resource::list(&self.cluster).await, self.now());
+        let missing = &mut self.memory().missing_since;
+        match listed {
+            Err(problem) if problem.code == nodeagent_proto::Code::NotFound => {
+                if now < *missing.entry(S::KIND).or_insert(now) + MISSING_FOR { Err(problem) } else { Ok(Vec::new()) }
+            }
+            listed => listed.inspect(|_| _ = missing.remove(S::KIND)),
+        }
+    }
+
     pub(crate) async fn read(&self) -> Result<View> {
         // Before the resources: a record must not seem to have lost one that was made a moment ago.
         let mut headers = engine::headers(&self.cluster).await?;
         headers.retain(|header| header.resource.is_some());
-        let (mut policies, resources) = tokio::try_join!(Policy::list(&self.cluster), Rollout::list(&self.cluster))?;
+        let (mut policies, resources) = tokio::try_join!(self.list(), self.list())?;
         let mut view = View { policy: policies.pop(), restore: self.memory().restore.clone(), ..View::default() };
         for header in &headers {
             self.steer(resources.iter().find(|it| it.id() == header.id), header, &view).await?;

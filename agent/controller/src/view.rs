@@ -253,6 +253,10 @@ pub struct Memory {
     /// The newest patch of the declared minor, if any node is offered one.
     pub newest_patch: Option<Dated<Option<Version>>>,
     pub restore: Option<String>,
+    /// By the kind whose CRD is not served.
+    pub missing_since: BTreeMap<&'static str, Timestamp>,
+    /// Nodes that a job has left out of service, with since when that is known, and the way out.
+    pub left_out: BTreeMap<String, (Timestamp, String)>,
     /// By the Rollout's uid.
     pub attempts: BTreeMap<String, Attempt>,
     /// The uid of the one that is being driven.

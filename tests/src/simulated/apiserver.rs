@@ -136,6 +136,9 @@ async fn answer(
         ["namespaces", name] => ("namespaces", Some(name)),
         ["namespaces", _, resource, ref rest @ ..] | [resource, ref rest @ ..] => (resource, rest.first().copied()),
     };
+    if cluster.look(|objects| objects.lacks_crds) && uri.path().contains("/v1alpha1/") {
+        return failure(StatusCode::NOT_FOUND);
+    }
     let is_ours = words.starts_with(&["namespaces", NAMESPACE]) && words.len() > 2;
     if method == Method::POST {
         let object = serde_json::from_slice(&body).unwrap_or_default();
@@ -172,6 +175,10 @@ fn failure(code: StatusCode) -> Response {
 impl SimulatedCluster {
     pub fn restart_apiserver(&self) {
         self.edit(|objects| objects.denials = 12);
+    }
+
+    pub fn delete_crds(&self) {
+        self.edit(|objects| objects.lacks_crds = true);
     }
 
     pub fn throttle(&self, requests: u32) {

@@ -30,6 +30,7 @@ pub(super) struct Objects {
     pub history: Vec<(String, Value)>,
     /// How many more requests are denied, as by an apiserver that is starting.
     pub denials: u32,
+    pub lacks_crds: bool,
     /// How many more get a 429.
     pub throttled: u32,
     /// How many more requests for a further page find that it has expired.

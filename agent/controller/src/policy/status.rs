@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use jiff::{SignedDuration, Timestamp};
 use nodeagent_fleet::{rollout::Calendar, trust::identities::some_names};
 use nodeagent_proto::{Problem, Result};
 
@@ -92,7 +93,7 @@ fn wait(view: &View, needs: &[Need<'_>], behind: &[&NodeView]) -> Why {
     }
 }
 
-fn degradation(view: &View, needs: &[Need<'_>], memory: &Memory) -> Option<Why> {
+fn degradation(view: &View, needs: &[Need<'_>], memory: &Memory, now: Timestamp) -> Option<Why> {
     let facts = || {
         memory
             .nodes
@@ -106,6 +107,8 @@ fn degradation(view: &View, needs: &[Need<'_>], memory: &Memory) -> Option<Why> 
         why("AgentUnreachable", format!("no agent answers on {names}, so nothing is done there; `nodeagent adopt` installs one. The first: {problem}"))
     });
     let unasked = facts().find_map(|(name, facts)| Some(facts.offers.as_ref()?.value.problem.clone()?.during(name)));
+    // A job's driver may be changing.
+    let left_out = memory.left_out.values().find(|(since, _)| now >= *since + SignedDuration::from_secs(30));
     let unrenewed = memory.renewals.iter().find_map(|(name, (_, problem))| {
         memory.facts.get(name)?.health()?.renewable_expiry?;
         Some(why("RenewalFailed", explain(&problem.clone()?.during(name))))
@@ -119,6 +122,7 @@ fn degradation(view: &View, needs: &[Need<'_>], memory: &Memory) -> Option<Why> 
         ))
     });
     let all: Vec<_> = (memory.troubles.iter().map(|(reason, message)| why(reason, message)))
+        .chain(left_out.map(|(_, text)| why("NodeLeftOut", text)))
         .chain(unrenewed)
         .chain(repair.map(|seen| Why { reason: "RepairFailed".into(), ..quoting(seen) }))
         .chain(silent)
@@ -157,7 +161,7 @@ impl Controller {
         let has_looked =
             facts().all(|facts| facts.is_some_and(|it| it.health.is_some())) && needs.iter().all(|need| need.is_known);
         let kept = before.conditions.holding(DEGRADED).filter(|_| !has_looked).map(|it| why(&it.reason, &it.message));
-        let degraded = kept.or_else(|| degradation(view, &needs, &memory));
+        let degraded = kept.or_else(|| degradation(view, &needs, &memory, now));
         let due = needs.iter().flat_map(|need| need.due.keys()).chain(behind.iter().map(|node| &node.name));
         let stored = view.own().filter(|seen| !seen.phase().is_final()).filter_map(|seen| seen.stored.as_ref());
         let failed: BTreeSet<_> =

@@ -106,5 +106,6 @@ pub(crate) use steps::node::{Cordon, Uncordon};
 pub use steps::{STEP_NAMES, can_read};
 pub use store::{Observer, load, parse as parse_record};
 pub(crate) use store::{forget, forget_if_ended_cleanly, object_name};
-pub(crate) use unfinished::{abandoned, check_has_no_job};
+pub use unfinished::abandoned;
+pub(crate) use unfinished::check_has_no_job;
 pub(crate) use workloads::{Workload, first_short};

@@ -52,7 +52,7 @@ async fn check_is_clear(cluster: &Cluster, others: &[RolloutMeta]) -> Result<()>
             return Err(busy(other, Phase::Running));
         }
         if store::with_targets(cluster, other.clone()).await?.count(NodePhase::is_busy) > 0 {
-            return Err(busy(other, Phase::Interrupted));
+            return Err(busy(other, Phase::Interrupted).finding(nodeagent_proto::id::JOB_ABANDONED));
         }
     }
     Ok(())
