@@ -96,10 +96,20 @@ fn assert_bad_resources_are_refused(lab: &Lab) {
 }
 
 #[test]
-fn a_patch_waits_out_a_freeze_and_lands_inside_its_window() {
+fn it_installs_with_no_registry_refuses_bad_resources_and_follows_a_policy() {
     let lab = with_updates(Lab::with_worker("1.34.3").for_good(), "security", "w1");
     install(&lab, "");
     assert_bad_resources_are_refused(&lab);
+    declare(&lab, json!({"os": {}}));
+    until(&lab, "it has landed", || phases(&lab) == "Succeeded");
+    assert!(versions(&lab, "w1").ends_with("tls=2") && !lab.is_cordoned("w1"));
+}
+
+#[test]
+#[ignore = "`tests/run --all` runs it"]
+fn a_patch_waits_out_a_freeze_and_lands_inside_its_window() {
+    let lab = with_updates(Lab::with_worker("1.34.3").for_good(), "security", "w1");
+    install(&lab, "");
     let traffic = lab.steadily(|| {
         let thaw = Timestamp::now() + SignedDuration::from_secs(25);
         let opens = Timestamp::from_second((thaw.as_second() + 65) / 60 * 60).unwrap();
@@ -182,7 +192,7 @@ h.HTTPServer(('10.77.0.1', 8099), Hook).serve_forever()";
 
         policy.as_object_mut().unwrap().remove("os");
         declare(&lab, policy.clone());
-        until(&lab, "it has carried on", || condition(&lab, "mpol default", "Ready").starts_with("UpToDate"));
+        until(&lab, "it has carried on", || phases(&lab).ends_with("Succeeded"));
     });
     assert_eq!((traffic.cordoned, phases(&lab)), (vec!["w1".to_owned(); 2], "Aborted Aborted Succeeded".into()));
     assert!(versions(&lab, "w1").ends_with("tls=1"));

@@ -34,6 +34,7 @@ fn a_snapshot_restores_with_real_etcd_and_a_damaged_one_is_caught() {
 }
 
 #[test]
+#[ignore = "`tests/run --all` runs it"]
 fn a_fleet_gets_one_backup_key_from_any_home_and_a_lost_one_is_replaced() {
     let lab = Lab::shared();
     // As a fleet is that was adopted before there were backup keys.

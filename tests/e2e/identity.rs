@@ -147,6 +147,7 @@ fn certificates_from_an_outside_ca_are_taken_up_without_a_restart() {
 }
 
 #[test]
+#[ignore = "`tests/run --all` runs it"]
 fn a_revocation_from_one_home_reaches_nodes_that_another_adopts() {
     let lab = Lab::with_worker("1.34.3");
     lab.forget_departed();

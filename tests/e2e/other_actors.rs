@@ -99,6 +99,7 @@ fn a_rollback_makes_a_deleted_node_whole_with_no_right_to_create_one() {
 }
 
 #[test]
+#[ignore = "`tests/run --all` runs it"]
 fn our_marks_are_enough_to_finish_when_the_namespace_is_pruned() {
     let lab = Lab::with_worker("1.34.0");
     let mut client = lab.start_held(IN_PLACE, "drain");

@@ -57,6 +57,7 @@ fn a_repository_that_cannot_be_verified_is_never_used() {
 }
 
 #[test]
+#[ignore = "`tests/run --all` runs it"]
 fn locks_prompts_hooks_and_translations_do_not_get_in_the_way() {
     let lab = Lab::with_machine("1.33.4");
     lab.on("w1", "touch /var/lib/dpkg/updates/0000").ok();

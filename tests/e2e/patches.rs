@@ -162,6 +162,7 @@ fn a_power_cut_in_an_rpms_script_is_resumed() {
 }
 
 #[test]
+#[ignore = "`tests/run --all` runs it"]
 fn an_upgrade_a_patch_and_settings_cost_one_drain_and_one_reboot() {
     let lab = with_updates(Lab::with_worker("1.33.4"), "core", "w1");
     lab.run("echo 'kubelet: {maxPods: 60}' >all.yaml").ok();

@@ -132,6 +132,7 @@ impl Controller {
         let is_idle = seen.stored.is_none() || matches!(seen.phase(), Phase::Deferred | Phase::Blocked);
         Ok(match seen.phase() {
             _ if seen.resource.annotation(INTENT) != Some(&need.intent) => Some("the policy has been edited"),
+            _ if spec.changes.os.is_some() && spec.changes.os != need.os => Some("the policy has been edited"),
             Phase::Aborted if is_restored => Some("etcd has been restored since it was made"),
             _ if !need.is_known => None,
             Phase::Failed => self.is_mended(seen, need).await?.then_some("the nodes that failed have been mended"),

@@ -8,7 +8,7 @@ use serde_json::json;
 use super::pools::Pool;
 use crate::{
     nodes::NodeView,
-    resources::{Changes, Consent, KubernetesChange, PolicySpec, RolloutSpec, State},
+    resources::{Changes, Consent, KubernetesChange, Os, PolicySpec, RolloutSpec, State},
     view::{Memory, Offers},
 };
 
@@ -44,6 +44,8 @@ pub struct Need<'a> {
     pub may_begin: bool,
     pub spec: RolloutSpec,
     pub intent: String,
+    /// As the policy declares it, since an upgrade may have taken a patch along.
+    pub os: Option<Os>,
 }
 
 impl Need<'_> {
@@ -95,6 +97,7 @@ pub fn needs<'a>(policy: &PolicySpec, pools: &'a [Pool<'a>], memory: &Memory, ma
             is_whole: work != Work::Kubernetes || !memory.newest_patch.as_ref().is_some_and(|it| it.value.is_none()),
             may_begin: true,
             spec: pool.rollout.clone(),
+            os: policy.os,
             // A field that a later release adds must not look like an edit, so it is an `Option`.
             intent: crate::digest(&super::without_nulls(json!([declared, selector, except, pace, drain, gates]))),
         };
