@@ -67,7 +67,7 @@ fn prometheus_scrapes_the_fleet_an_alert_fires_and_every_panel_has_data() {
     until(&lab, "three agents and two replicas are up", || query(&lab, "up == 1").len() == 5);
     until(&lab, "all nodes are looked at", || query(&lab, "nodeagent_node_drift").len() == 3);
     let alerts = || query(&lab, r#"ALERTS{alertname="NodeagentNodeBroken", alertstate="firing"}"#);
-    assert_eq!(alerts(), [json!(0); 0]);
+    assert_eq!(alerts(), Vec::<Value>::new());
     lab.on("w1", "echo '{' >/etc/cni/net.d/00-cut.conf").ok();
     until(&lab, "the alert fires", || {
         alerts().iter().any(|it| it["metric"]["node"] == "w1" && it["metric"]["id"] == "cni-stale-config")

@@ -94,7 +94,7 @@ pub fn needs<'a>(policy: &PolicySpec, pools: &'a [Pool<'a>], memory: &Memory, ma
             due: BTreeMap::new(),
             done: BTreeSet::new(),
             is_known: work != Work::Kubernetes || stop.is_some(),
-            is_whole: work != Work::Kubernetes || !memory.newest_patch.as_ref().is_some_and(|it| it.value.is_none()),
+            is_whole: work != Work::Kubernetes || memory.newest_patch.as_ref().is_none_or(|it| it.value.is_some()),
             may_begin: true,
             spec: pool.rollout.clone(),
             os: policy.os,
