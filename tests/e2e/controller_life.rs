@@ -78,15 +78,20 @@ fn slowest_helm_installs_the_released_chart_and_image_upgrades_its_crds_and_unin
     let helm = |words: &str| {
         lab.lab(&Vec::from_iter(["helm", "--namespace", "nodeagent-controller"].into_iter().chain(words.split(' '))))
     };
-    helm(&format!("install nodeagent {chart} --wait --set image.repository=nodeagent.internal/controller"));
+    // An earlier chart, whose CRD lacked a field.
+    lab.run(&format!("tar -xf {chart}; sed -i 's/ suspend:/ earlier:/' nodeagent-controller/manifests/crds.yaml")).ok();
+    let earlier = lab.dir.path().join("nodeagent-controller").display().to_string();
+    helm(&format!("install nodeagent {earlier} --wait --set image.repository=nodeagent.internal/controller"));
     declare(&lab, json!({"kubernetes": {"version": "1.34"}}));
     lab.run("kubectl wait mpol/default --for=condition=Ready --timeout=2m").ok();
 
-    // As an earlier chart's, which lacked a field.
-    let field = "/spec/versions/0/schema/openAPIV3Schema/properties/spec/properties/suspend";
-    lab.run(&format!(r#"kubectl patch crd maintenancepolicies.nodeagent.internal --type json -p '[{{"op": "remove", "path": "{field}"}}]'"#)).ok();
+    let has_field = || {
+        let field = "/spec/versions/0/schema/openAPIV3Schema/properties/spec/properties/suspend";
+        lab.get("crd maintenancepolicies.nodeagent.internal").pointer(field).is_some()
+    };
+    assert!(!has_field());
     helm(&format!("upgrade nodeagent {chart} --wait --reuse-values --set settings.checkEvery=5s"));
-    assert!(lab.get("crd maintenancepolicies.nodeagent.internal").pointer(field).is_some());
+    assert!(has_field());
 
     hold_a_drain(&lab);
     helm("uninstall nodeagent --wait");
