@@ -88,7 +88,7 @@ def observe(lab: Lab, count: int, pid: int) -> dict[str, float]:
         return written(lab, "writes") == before
 
     def has_asked_all() -> bool:
-        return lab.run("curl -fs 127.0.0.1:10281/metrics").count("\nnodeagent_node_pending_updates{") == 2 * (count + 1)
+        return lab.run("curl -fs 127.0.0.1:10281/metrics").count("\nnodeagent_node_drift{") == count + 1
 
     wait("it has planned every node", lambda: counts(lab).get("waiting") == count)
     wait("it has asked every node", has_asked_all)
