@@ -193,6 +193,9 @@ fn an_undo_leaves_files_marks_and_services_as_they_were_however_often_it_is_trie
         eprintln!("{}", lab.run(PATCH).exits(5).says("have failed: lab-server.service").says("all was put back"));
         assert_eq!((state(), versions(&lab, "w1")), (before.clone(), AS_INSTALLED.into()));
     }
+    // dpkg has seen that content shipped, and no longer takes it for an edit.
+    lab.on("w1", "echo mine >/etc/lab-tls.conf").ok();
+    let before = state();
     lab.run(&format!("lab on w1 rm /etc/apt/sources.list.d/lab-untidy.list; lab updates offer later w1; {PATCH}")).ok();
     assert_eq!(state(), before);
 }
