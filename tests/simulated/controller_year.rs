@@ -143,7 +143,8 @@ async fn no_limit_window_or_freeze_is_ever_broken_and_all_work_is_done() {
             14 => world.restart().await,
             _ => {}
         }
-        let (deadline, has_company) = (objects.writes() + dice.random_range(10..600), dice.random_ratio(1, 50));
+        let (deadline, has_company) =
+            (objects.writes() + dice.random_range(10..600).min(40 + 200 * kills), dice.random_ratio(1, 50));
         let person = async { has_company && objects.get("pods", "db").is_none() && reboot_by_hand(&world).await };
         let controller = async {
             let is_killed = tokio::select! {
