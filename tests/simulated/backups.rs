@@ -64,7 +64,7 @@ impl World {
 
     fn agents(&self, home: &str) -> Agents {
         let addresses = [("cp".into(), self.running.address.clone())].into();
-        Agents { identity: Identity::load(&self.path(home)).unwrap(), addresses, proxy: None }
+        Agents::new(Identity::load(&self.path(home)).unwrap()).at(addresses, None)
     }
 
     async fn plan(&self, home: &str, backups: &str) -> Planned {

@@ -72,7 +72,7 @@ impl Fleet {
             running.push(agent);
         }
         let agents =
-            Agents { identity: authority.issue_user("tester", Role::Operator, 1).unwrap(), addresses, proxy: None };
+            Agents::new(authority.issue_user("tester", Role::Operator, 1).unwrap()).at(addresses, None);
         let control_plane = machines.remove(0);
         Self { cluster: objects.serve().await.0, objects, control_plane, workers: machines, agents, running }
     }

@@ -105,7 +105,7 @@ impl JobWorld {
             || json!(scenario.kind).to_string().contains("\"configure\":{");
         let identity =
             authority.issue_user("tester", if needs_admin { Role::Admin } else { Role::Operator }, 1).unwrap();
-        let mut agents = Agents { identity, addresses: addresses.into(), proxy: None };
+        let mut agents = Agents::new(identity).at(addresses.into(), None);
         agents.identity.backup_key = nodeagent_pki::Recipient::load(&crate::backups::fixture("")).unwrap();
         let (cluster, server) = objects.serve().await;
         let (scenario, options, w1) = (scenario.clone(), Mutex::new(options()), Mutex::new((w1, Some(own))));

@@ -141,7 +141,7 @@ impl Global {
         let identity = Identity::load(&home)?;
         identity.check_current()?;
         let proxy = self.proxy.as_deref().filter(|url| !url.is_empty()).map(str::parse).transpose()?;
-        Ok(Agents { identity, addresses: self.agents.iter().cloned().collect(), proxy })
+        Ok(Agents::new(identity).at(self.agents.iter().cloned().collect(), proxy))
     }
 }
 

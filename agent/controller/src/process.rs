@@ -92,7 +92,7 @@ impl Secrets {
         let identity = trust::controller::parse(self.0[0].as_ref().ok_or_else(missing)?)?;
         let text = self.0[1].as_ref().and_then(|secret| secret.data.as_ref()?.get(settings::KEY));
         let settings = Settings::parse(&String::from_utf8_lossy(text.map_or(&[], |bytes| &bytes.0)))?;
-        Ok((Agents { identity, addresses: Default::default(), proxy: None }, settings))
+        Ok((Agents::new(identity), settings))
     }
 
     async fn changed(&self, cluster: &Cluster) {

@@ -1,6 +1,9 @@
 //! How to reach each node's agent.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, OnceLock},
+};
 
 use nodeagent_client::{Address, Client, Proxy};
 use nodeagent_pki::{Expected, Identity};
@@ -14,12 +17,39 @@ pub struct Agents {
     /// Addresses to use in place of what the cluster says.
     pub addresses: BTreeMap<String, Address>,
     pub proxy: Option<Proxy>,
+    kept: Option<Arc<Kept>>,
+}
+
+/// One node's client, with the address that it was made for.
+struct Kept {
+    node: String,
+    client: OnceLock<(Option<String>, Client)>,
 }
 
 impl Agents {
+    pub fn new(identity: Identity) -> Self {
+        Self { identity, addresses: BTreeMap::new(), proxy: None, kept: None }
+    }
+
+    pub fn at(self, addresses: BTreeMap<String, Address>, proxy: Option<Proxy>) -> Self {
+        Self { addresses, proxy, ..self }
+    }
+
+    /// For one node's job, whose calls then share a connection: a handshake costs more than any of them.
+    pub(crate) fn keeping(&self, node: &str) -> Self {
+        let fresh = || Arc::new(Kept { node: node.into(), client: OnceLock::new() });
+        Self { kept: Some(self.kept.clone().filter(|kept| kept.node == node).unwrap_or_else(fresh)), ..self.clone() }
+    }
+
     /// `address` is the one that the node's own Node gives, if it has one.
     pub fn client(&self, node: &str, address: Option<&str>) -> Result<Client> {
-        self.reach(Expected { node: node.to_owned(), token: None }, address)
+        let kept = self.kept.as_ref().filter(|kept| kept.node == node).map(|kept| &kept.client);
+        if let Some((_, client)) = kept.and_then(OnceLock::get).filter(|(at, _)| at.as_deref() == address) {
+            return Ok(client.clone());
+        }
+        let client = self.reach(Expected { node: node.to_owned(), token: None }, address)?;
+        kept.map(|kept| kept.set((address.map(Into::into), client.clone())));
+        Ok(client)
     }
 
     pub(crate) fn client_of(&self, node: &Node) -> Result<Client> {

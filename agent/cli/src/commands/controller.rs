@@ -97,7 +97,7 @@ async fn wind_down(global: &Global) -> Result<()> {
     let missing =
         || Problem::blocked("the controller has no identity", "run `nodeagent controller install --identity-only`");
     let identity = trust::controller::load(&cluster).await?.ok_or_else(missing)?;
-    uninstall::wind_down(&cluster, &Agents { identity, addresses: Default::default(), proxy: None }, say).await
+    uninstall::wind_down(&cluster, &Agents::new(identity), say).await
 }
 
 fn write_image(out: &Path, files: Vec<PathBuf>) -> Result<()> {

@@ -75,6 +75,7 @@ pub(super) async fn plan_after(
     context: &PlanContext,
 ) -> Result<Job> {
     let (kind, options) = (&spec.kind, spec.disruption.checked()?);
+    let agents = &agents.keeping(name);
     let job = |record| Job {
         cluster: cluster.clone(),
         agents: agents.clone(),

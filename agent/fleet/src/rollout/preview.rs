@@ -8,7 +8,7 @@ use std::{
 use jiff::Timestamp;
 use kube::ResourceExt;
 use nodeagent_proto::{Code, PatchSet, Plan, Problem, Result, StepState, Version, VersionRequest};
-use serde_json::json;
+use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use super::{
@@ -329,17 +329,23 @@ impl Planned {
         {
             return (skipped(format!("already at {goal}")), None);
         }
-        let _seat = match self.agents.client(&target.name, node.and_then(|node| node.address.as_deref())) {
+        let agents = self.agents.keeping(&target.name);
+        let _seat = match agents.client(&target.name, node.and_then(|node| node.address.as_deref())) {
             Ok(agent) => shared.mirror.seat_for(&agent).await,
             Err(_) => None,
         };
-        let job = job::plan(cluster, &self.agents, &target.name, &spec, &shared.context).await;
+        let job = job::plan(cluster, &agents, &target.name, &spec, &shared.context).await;
         // A node that is still serving waits for the limits, the window and the gate again.
         let still_serves = job.as_ref().is_ok_and(job::Job::still_serves);
         let plan = match job {
             Ok(job) => {
                 lock(&shared.patches).extend(job.patches().map(|patches| (target.name.clone(), patches)));
-                job.plan().clone()
+                let mut plan = job.plan().clone();
+                // Parameters are most of a plan's size, and only a command's JSON shows them.
+                if self.rollout.header.is_unattended() {
+                    plan.steps.iter_mut().chain(&mut plan.undo).for_each(|step| step.action = Value::Null);
+                }
+                plan
             }
             Err(problem) if problem.code == Code::NotFound && node.is_none() => {
                 return (skipped("it has left the cluster".into()), None);
