@@ -46,6 +46,7 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [watch]}
   - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
   - {apiGroups: [""], resources: [services], verbs: [list]}
+  - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list]}
   - {apiGroups: [apps], resources: [replicasets, statefulsets], verbs: [get]}
   - {apiGroups: [apps], resources: [deployments, statefulsets], verbs: [list]}

@@ -52,6 +52,7 @@ ids! {
     CGROUP_V1 = "cgroup-v1",
     RUNTIME_TOO_OLD = "runtime-too-old",
     ETCD_TOO_OLD = "etcd-too-old",
+    REMOVED_API_IN_USE = "removed-api-in-use",
     SWAP_ON = "swap-on",
     SWAP_AT_BOOT = "swap-at-boot",
     FORWARDING_OFF = "forwarding-off",

@@ -387,6 +387,9 @@ pub struct OperationRequest {
     /// For preparing an upgrade: who wins where node and cluster have both changed a kubelet setting.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub kubelet_config_conflicts: Option<Side>,
+    /// For preparing an upgrade: the versions that the node is to take after it. What would fail at any of them blocks.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub later_versions: Vec<VersionRequest>,
     /// For a join: give the kubelet `--cloud-provider=external`.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub external_cloud: bool,
@@ -408,6 +411,7 @@ impl From<Intent> for OperationRequest {
             ignore_findings: Vec::new(),
             ignore_preflight_errors: Vec::new(),
             kubelet_config_conflicts: None,
+            later_versions: Vec::new(),
             external_cloud: false,
             route: None,
             files: SecretFiles::default(),

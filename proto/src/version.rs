@@ -50,7 +50,7 @@ impl Version {
         path.push(format!("{major}.{minor}"));
         Err(Problem::blocked(
             format!("the control plane runs {self}, and cannot skip a minor on its way to {major}.{minor}"),
-            format!("upgrade the cluster with --to {}", path.join(", then --to ")),
+            format!("add --strategy auto, or upgrade the cluster with --to {}", path.join(", then --to ")),
         ))
     }
 }
@@ -106,6 +106,12 @@ impl VersionRequest {
             && self.revision.as_deref().is_none_or(|wanted| Some(wanted) == revision)
             // Debian marks pre-releases with a tilde; nobody who types a release means one.
             && !package_version.split('-').next().is_some_and(|upstream| upstream.contains('~'))
+    }
+}
+
+impl From<Version> for VersionRequest {
+    fn from(version: Version) -> Self {
+        Self { series: version.series(), patch: Some(version.patch), revision: None }
     }
 }
 
@@ -188,7 +194,7 @@ mod tests {
         assert_eq!([31, 32, 33, 34].map(|minor| hop(minor).is_ok()), [false, true, true, false]);
         assert_eq!(
             hop(35).unwrap_err().remedy.unwrap(),
-            "upgrade the cluster with --to 1.33, then --to 1.34, then --to 1.35"
+            "add --strategy auto, or upgrade the cluster with --to 1.33, then --to 1.34, then --to 1.35"
         );
     }
 

@@ -16,6 +16,7 @@ import upgrades
 PARTS = {
     "worker": (upgrades.one_worker, True),
     "three": (upgrades.three_workers, True),
+    "minors": (upgrades.two_minors, False),
     "patch": (upgrades.patch, True),
     "drain": (upgrades.drain, True),
     "restore": (restore.lost_quorum, True),
@@ -30,7 +31,7 @@ TOOLS = ["floor", "nodeagent", "ansible"]
 
 parser = argparse.ArgumentParser(prog="tests/benchmark", description=__doc__, epilog="Example: tests/benchmark drain --rounds 5")
 parser.add_argument("parts", nargs="*", metavar="PART", help=f"by default all: {', '.join(PARTS)}")
-parser.add_argument("--rounds", type=int, default=3, help="of worker, three, patch, drain and restore (default: 3)")
+parser.add_argument("--rounds", type=int, default=5, help="of worker, three, patch, drain and restore (default: 5)")
 parser.add_argument("--only", choices=TOOLS, help="run no other tool in worker, three and patch")
 parser.add_argument("--samples", type=Path, help="write every sample to this JSON file (default: target/benchmark.json)")
 parser.add_argument("--check", action="store_true", help=argparse.SUPPRESS)

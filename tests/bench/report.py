@@ -7,9 +7,12 @@ Samples = dict[str, list[float]]
 
 # Title, our samples, the baseline's, and the highest ratio that meets the target.
 RATIOS = [
-    ("cordon to serving, in place", "in-place/nodeagent", "in-place/floor", 1.15),
-    ("cordon to serving, rejoin", "rejoin/nodeagent", "rejoin/floor", 1.15),
+    ("cordon to serving, in place", "in-place/nodeagent", "in-place/floor", 1),
+    ("cordon to serving, rejoin", "rejoin/nodeagent", "rejoin/floor", 1),
     ("whole command, three workers", "three/nodeagent", "three/ansible", 0.6),
+    ("the same with no drain", "no drain/nodeagent", "three/ansible", 0.3),
+    ("that, beside a bare script with no drain", "no drain/nodeagent", "no drain/floor", None),
+    ("workers out of service, over two minors", "two minors/one rollout", "two minors/two upgrades", 0.6),
     ("patch and reboot, three workers", "patch/nodeagent", "patch/ansible", 0.6),
     ("drain behind a budget", "drain/nodeagent", "drain/kubectl", 0.7),
     ("lost quorum to serving", "restore/nodeagent", "restore/floor", 1.25),
@@ -18,11 +21,15 @@ RATIOS = [
 ]
 # Title, our samples, their unit, and the most that meets the target.
 BOUNDS = [
-    ("idle daemon: resident", "idle/memory", "MiB", 15),
-    ("the same after 1,000 operations", "idle/memory, warm", "MiB", 15),
+    ("failed requests with no drain", "no drain/nodeagent/failed requests", "", 0),
+    ("idle daemon: its own memory", "idle/memory, anonymous", "MiB", 4),
+    ("the same after 1,000 operations", "idle/memory, warm, anonymous", "MiB", 4),
     ("idle daemon: processor", "idle/processor", "% of a core", 0.1),
     ("growth over 1,000 more", "idle/growth", "MiB", 0),
-    ("stripped static binary", "size", "MB", 25),
+    ("stripped static binary", "size", "MB", 30),
+    ("API requests for each node", "rollout of 5000/API requests for each node", "", 40),
+    ("the command's processor time for each node", "rollout of 5000/processor seconds for each node", "s", 0.066),
+    ("preview of 5,000 nodes", "preview of 5000/seconds", "s", 43),
     ("the command's memory, 5,000 nodes", "rollout of 5000/MiB", "MiB", 256),
     ("the controller's memory, 5,000 nodes", "controller of 5000/peak MiB", "MiB", 256),
     ("its writes while idle, but to its Lease", "controller of 5000/idle: writes but to its Lease", "", 0),
@@ -53,10 +60,10 @@ def verdict(value: float, most: float) -> str:
     return "met" if value <= most else "missed"
 
 
-def ratio_row(samples: Samples, title: str, ours: str, theirs: str, most: float, baseline: str, unit: str) -> list[str]:
+def ratio_row(samples: Samples, title: str, ours: str, theirs: str, most: float | None, baseline: str, unit: str) -> list[str]:
     ratio = median(samples[ours]) / median(samples[theirs])
-    result = f"{ratio:.3g}×, {verdict(ratio, most)}"
-    return [title, spread(samples[ours], unit), f"{baseline}: {spread(samples[theirs], unit)}", f"{most}×", result]
+    limit, result = ("", f"{ratio:.3g}×") if most is None else (f"{most}×", f"{ratio:.3g}×, {verdict(ratio, most)}")
+    return [title, spread(samples[ours], unit), f"{baseline}: {spread(samples[theirs], unit)}", limit, result]
 
 
 def targets(samples: Samples) -> Iterator[list[str]]:

@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -18,6 +19,8 @@ PROCESSES = 10
 UPGRADE = f"nodeagent upgrade -l big --to {NEW} --max-unavailable 50 -o json"
 # Not subject to the apiserver's limits, and so not counted with the command's requests.
 BYSTANDER = "KUBECONFIG=bystander.conf"
+REQUESTS = r'^apiserver_request_total{.*,resource="(\w+)".*subresource="(\w*)",verb="(\w+)".* (\S+)$'
+OF_A_ROLLOUT = ["configmaps", "events", "leases", "nodes", "poddisruptionbudgets", "pods", "replicasets", "volumeattachments"]
 NEIGHBOURS = ["kube-apiserver", "etcd", "simulated-hosts"]
 
 
@@ -131,12 +134,16 @@ def requests(lab: Lab, fate: str) -> float:
 
 
 def spent(lab: Lab) -> dict[str, float]:
-    """So far: the processor seconds of the command's neighbours, and the requests that are about a Lease."""
+    """So far: the processor seconds of the command's neighbours, and the requests, which by kind include the control plane's few."""
     rows = [line.split() for line in subprocess.check_output(["ps", "-eo", "cputimes=,comm="], text=True).splitlines()]
     seconds = {f"processor seconds of {name}": sum(float(row[0]) for row in rows if row[1] == name) for name in NEIGHBOURS}
     metrics = lab.run(f"{BYSTANDER} kubectl get --raw /metrics")
-    leases = sum(map(float, re.findall(r'^apiserver_request_total{.*resource="leases".* (\S+)$', metrics, re.M)))
-    return seconds | {"API requests": requests(lab, "dispatched"), "requests about Leases": leases}
+    kinds: Counter[str] = Counter()
+    for resource, part, verb, count in re.findall(REQUESTS, metrics, re.M):
+        # Only the simulated kubelets write a status.
+        if resource in OF_A_ROLLOUT and part != "status":
+            kinds[f"requests: {verb} {resource}"] += float(count)
+    return seconds | {"API requests": requests(lab, "dispatched")} | kinds
 
 
 def check_is_upgraded(lab: Lab, count: int) -> None:
@@ -164,7 +171,8 @@ def rollout(count: int) -> Iterator[Sample]:
 
         before = spent(lab)
         figures, _ = measured(lab, ["outside"], f"{UPGRADE} --yes", 0, weigh)
-        figures |= {name: total - before[name] for name, total in spent(lab).items()}
+        figures |= {name: total - before.get(name, 0) for name, total in spent(lab).items()}
+        figures |= {f"{name} for each node": figures[name] / count for name in ["API requests", "processor seconds"]}
         figures["largest object, KiB"] = max(sizes.values()) / 1024
         check_is_upgraded(lab, count)
         yield from named(f"rollout of {count}", figures)

@@ -50,11 +50,11 @@ def one_worker(tools: list[str]) -> Iterator[Sample]:
                     yield from profile(lab, strategy)
 
 
-def one_at_a_time(lab: Lab, part: str, tool: str, command: str) -> Iterator[Sample]:
+def one_at_a_time(lab: Lab, part: str, tool: str, command: str, cordons: int = 1) -> Iterator[Sample]:
     """Times a whole command under steady requests."""
     timed = f"TIMEFORMAT=%R; {{ time {command} 2>&3; }} 3>&2 2>seconds && touch succeeded"
     traffic = json.loads(lab.call("outside", "steady", "bash", "-c", timed, codes=(0, 1)))
-    if not (lab.dir / "succeeded").exists() or traffic["most_at_once"] != 1:
+    if not (lab.dir / "succeeded").exists() or traffic["most_at_once"] != cordons:
         raise RuntimeError(f"{tool} failed, or did not take one node at a time: {traffic}")
     yield f"{part}/{tool}", float((lab.dir / "seconds").read_text())
     yield f"{part}/{tool}/failed requests", traffic["failed"]
@@ -62,13 +62,42 @@ def one_at_a_time(lab: Lab, part: str, tool: str, command: str) -> Iterator[Samp
         yield from profile(lab, part)
 
 
+def check_all_run(lab: Lab, tool: str, version: str) -> None:
+    versions = lab.run("kubectl get nodes -o jsonpath='{.items[*].status.nodeInfo.kubeletVersion}'").split()
+    if set(versions) != {f"v{version}"}:
+        raise RuntimeError(f"{tool} did not upgrade every node: {versions}")
+
+
 def three_workers(tools: list[str]) -> Iterator[Sample]:
-    for tool in (tool for tool in tools if tool != "floor"):
-        with fresh(w1=OLD, w2=OLD, w3=OLD) as lab:
-            yield from one_at_a_time(lab, "three", tool, command(lab, tool, ["w1", "w2", "w3"], "in-place"))
-            versions = lab.run("kubectl get nodes -o jsonpath='{.items[*].status.nodeInfo.kubeletVersion}'").split()
-            if set(versions) != {f"v{NEW}"}:
-                raise RuntimeError(f"{tool} did not upgrade every node: {versions}")
+    workers = ["w1", "w2", "w3"]
+    undrained = {
+        "nodeagent": f"nodeagent upgrade {' '.join(workers)} --to {NEW} --no-drain --yes -o json >report.json",
+        "floor": f"{HERE}/baselines/restart {NEW} {' '.join(workers)}",
+    }
+    for tool in tools:
+        if tool != "floor":
+            with fresh(w1=OLD, w2=OLD, w3=OLD) as lab:
+                yield from one_at_a_time(lab, "three", tool, command(lab, tool, workers, "in-place"))
+                check_all_run(lab, tool, NEW)
+        if tool in undrained:
+            with fresh(w1=OLD, w2=OLD, w3=OLD) as lab:
+                yield from one_at_a_time(lab, "no drain", tool, undrained[tool], cordons=0)
+                check_all_run(lab, tool, NEW)
+
+
+def two_minors(tools: list[str]) -> Iterator[Sample]:
+    """The workers' seconds out of service, in one rollout and in two. The cluster keeps etcd 3.5, as docs/control-planes.md says."""
+    ways = {"one rollout": ["1.34.3 --strategy auto"], "two upgrades": ["1.33.4", "1.34.3"]}
+    for way in sorted(ways, reverse=tools[0] == "nodeagent"):
+        with fresh(w1=NEW, w2=NEW) as lab:
+            lab.run(r"""kubectl -n kube-system get configmap kubeadm-config -o yaml |
+                sed 's/^\( *\)dataDir: .*/&\n\1imageTag: 3.5.26-0/' | kubectl replace -f -""")
+            script = " && ".join(f"nodeagent upgrade --all --to {to} --yes -o json >{at}.json" for at, to in enumerate(ways[way]))
+            traffic = json.loads(lab.call("outside", "steady", "bash", "-c", script, codes=(0, 1)))
+            check_all_run(lab, way, "1.34.3")
+            nodes = [node for at in range(len(ways[way])) for node in json.loads((lab.dir / f"{at}.json").read_text())["nodes"]]
+            yield f"two minors/{way}", sum(node["report"]["cordoned_seconds"] for node in nodes if node["node"] != "cp")
+            yield f"two minors/{way}/failed requests", traffic["failed"]
 
 
 def patch(tools: list[str]) -> Iterator[Sample]:

@@ -21,7 +21,7 @@ fn upgrade_under_requests(lab: &Lab) {
         first.wait().exits(130);
         lab.release("snapshot");
         let ran = lab.run("nodeagent rollouts resume --yes").exits(0).says("Backup: etcd snapshot and keys of cp");
-        eprintln!("{}", ran.says("run unchanged for 30 s"));
+        eprintln!("{}", ran.says("the controllers have their leaders"));
     });
     assert_eq!(versions(lab), "v1.33.4");
     lab.assert_serves("w2", "1.33.4");

@@ -45,6 +45,7 @@ struct Job {
 
 const REJOIN: Job = Job { flags: "--strategy rejoin", versions: ["1.33.4", "1.34.3"], only: &[] };
 const IN_PLACE: Job = Job { flags: "--strategy in-place", versions: ["1.34.0", "1.34.3"], only: &[] };
+const NO_DRAIN: Job = Job { flags: "--no-drain", ..IN_PLACE };
 const RECREATE: Job = Job {
     flags: "--strategy rejoin --recreate-node --clean-network",
     only: &["recreate-node", "replace", "clean-network"],
@@ -127,7 +128,8 @@ fn interrupt(lab: &Lab, job: &Job, way: Way, at: &Place) {
     let _ = writeln!(std::io::stderr(), "sweep: {} | {way:?} | {at:?} | {verdict:?}", job.flags);
     ran.exits(0);
     // Pods that are serving die with the power, whatever tool is running, and so do the requests sent to them.
-    let was_serving = ["baseline", "snapshot", "mint-token", "prepare", "cordon", "drain"].contains(&&*at.0);
+    let was_serving = job.flags == NO_DRAIN.flags
+        || ["baseline", "snapshot", "mint-token", "prepare", "cordon", "drain"].contains(&&*at.0);
     let unavoidable = |loss: &String| way == Way::PowerCut && was_serving && loss == "requests";
     assert!(verdict.lost.iter().all(unavoidable), "{verdict:?}");
     lab.assert_nothing_is_left_over();
@@ -168,6 +170,9 @@ sweeps! {
     slowest_in_place_with_the_power_cut: IN_PLACE, PowerCut;
     slowest_in_place_with_the_client_killed: IN_PLACE, ClientKilled;
     slowest_in_place_with_the_agent_killed: IN_PLACE, AgentKilled;
+    slowest_with_no_drain_and_the_power_cut: NO_DRAIN, PowerCut;
+    slowest_with_no_drain_and_the_client_killed: NO_DRAIN, ClientKilled;
+    slowest_with_no_drain_and_the_agent_killed: NO_DRAIN, AgentKilled;
     slowest_recreating_with_the_power_cut: RECREATE, PowerCut;
     slowest_recreating_with_the_client_killed: RECREATE, ClientKilled;
     slowest_recreating_with_the_agent_killed: RECREATE, AgentKilled;

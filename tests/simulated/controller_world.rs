@@ -11,17 +11,18 @@ use crate::{doctor::equip, fleet::Fleet};
 pub struct World {
     pub fleet: Fleet,
     pub settings: String,
+    pub may_rejoin: bool,
     pub now: Arc<Mutex<Timestamp>>,
     pub controller: Controller,
 }
 
-fn leader(fleet: &Fleet, settings: &str, now: &Arc<Mutex<Timestamp>>) -> Controller {
+fn leader(fleet: &Fleet, settings: &str, may_rejoin: bool, now: &Arc<Mutex<Timestamp>>) -> Controller {
     let (now, settings) = (now.clone(), Settings::parse(settings).unwrap());
     Controller::new(
         fleet.cluster.clone(),
         fleet.agents.clone(),
         settings,
-        false,
+        may_rejoin,
         Arc::new(move || *now.lock().unwrap()),
     )
 }
@@ -38,13 +39,19 @@ impl World {
     pub async fn of(workers: usize, settings: &str) -> Self {
         let (fleet, now) = (Fleet::of(workers).await, Arc::new(Mutex::new("2030-01-07T12:00Z".parse().unwrap())));
         fleet.workers.iter().chain([&fleet.control_plane]).for_each(|machine| equip(machine, &fleet.objects));
-        Self { controller: leader(&fleet, settings, &now), fleet, settings: settings.into(), now }
+        Self {
+            controller: leader(&fleet, settings, false, &now),
+            may_rejoin: false,
+            fleet,
+            settings: settings.into(),
+            now,
+        }
     }
 
     /// A new leader, which remembers nothing.
     pub async fn restart(&mut self) {
         self.controller.release().await;
-        self.controller = leader(&self.fleet, &self.settings, &self.now);
+        self.controller = leader(&self.fleet, &self.settings, self.may_rejoin, &self.now);
     }
 
     pub fn now(&self) -> Timestamp {
@@ -81,11 +88,8 @@ impl World {
         versions.collect::<Vec<_>>().join(" ")
     }
 
-    /// How often the node has been cordoned.
     pub fn cordons(&self, node: &str) -> usize {
-        let own = self.fleet.objects.history("nodes").into_iter().filter(|it| it["metadata"]["name"] == node);
-        let states: Vec<_> = own.map(|it| it["spec"]["unschedulable"] == true).collect();
-        states.windows(2).filter(|pair| pair == &[false, true]).count()
+        self.fleet.cordons(node)
     }
 
     pub fn cordoned(&self) -> Vec<Value> {

@@ -12,6 +12,7 @@ use std::{
 
 use jiff::{SignedDuration, Timestamp};
 use nodeagent_fleet::rollout::{self, Local};
+use nodeagent_host::files;
 use nodeagent_tests::simulated::SimulatedCluster;
 use rand::{Rng, SeedableRng, rngs::StdRng};
 use serde_json::{Value, json};
@@ -25,6 +26,7 @@ const WORKERS: usize = 4;
 const LIMIT: usize = 2;
 /// What each job adds to the clock, so that windows close and freezes begin in the middle of rollouts.
 const JOB: SignedDuration = SignedDuration::from_mins(50);
+const CUT_FILE: &str = "etc/cni/net.d/05-cut.conf";
 const FREEZES: [[&str; 2]; 3] = [
     ["2030-01-14T23:00:00Z", "2030-01-20T00:00:00Z"],
     ["2030-06-01T22:00:00Z", "2030-06-20T22:30:00Z"],
@@ -95,6 +97,13 @@ async fn reboot_by_hand(world: &World) -> bool {
     has_succeeded
 }
 
+/// Faults pile up in a long freeze, and with so many the controller leaves them all to a person.
+fn answer_held_repairs(world: &World) {
+    if world.condition("Degraded").starts_with("RepairHeld") {
+        world.fleet.workers.iter().for_each(|worker| files::remove(&worker.paths.join(CUT_FILE)).unwrap());
+    }
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn no_limit_window_or_freeze_is_ever_broken_and_all_work_is_done() {
     let days = if std::env::var_os("NODEAGENT_ALL_FAULTS").is_some() { 365 } else { 16 };
@@ -131,11 +140,12 @@ async fn no_limit_window_or_freeze_is_ever_broken_and_all_work_is_done() {
         if day == days / 2 {
             world.declare(json!({"kubernetes": {"version": "1.32"}}));
         }
+        answer_held_repairs(&world);
         let is_quiet = world.cordoned().is_empty();
         match dice.random_range(0..40) {
             0 => objects.restart_apiserver(),
             1 => objects.throttle(3),
-            2 | 3 => victim.write("etc/cni/net.d/05-cut.conf", "{"),
+            2 | 3 => victim.write(CUT_FILE, "{"),
             4 if objects.get("pods", "db").is_none() => world.guard(&victim.name, 0),
             5..9 => objects.delete("pods", "db"),
             9 if is_quiet => world.take_out(away.insert(victim.name.clone()), true),
@@ -166,6 +176,7 @@ async fn no_limit_window_or_freeze_is_ever_broken_and_all_work_is_done() {
     objects.delete("pods", "db");
     for _ in 0..36 {
         *world.now.lock().unwrap() += SignedDuration::from_hours(2);
+        answer_held_repairs(&world);
         drop(Box::pin(world.controller.settle()).await);
     }
 

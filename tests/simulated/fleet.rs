@@ -71,8 +71,7 @@ impl Fleet {
             addresses.insert(machine.name.clone(), agent.address.clone());
             running.push(agent);
         }
-        let agents =
-            Agents::new(authority.issue_user("tester", Role::Operator, 1).unwrap()).at(addresses, None);
+        let agents = Agents::new(authority.issue_user("tester", Role::Operator, 1).unwrap()).at(addresses, None);
         let control_plane = machines.remove(0);
         Self { cluster: objects.serve().await.0, objects, control_plane, workers: machines, agents, running }
     }
@@ -99,6 +98,13 @@ impl Fleet {
     /// The sets of nodes that were cordoned together.
     pub fn cordoned_together(&self) -> BTreeSet<Vec<String>> {
         self.objects.cordoned_together(|_| true)
+    }
+
+    /// How often the node has been cordoned.
+    pub fn cordons(&self, node: &str) -> usize {
+        let own = self.objects.history("nodes").into_iter().filter(|it| it["metadata"]["name"] == node);
+        let states: Vec<_> = own.map(|it| it["spec"]["unschedulable"] == true).collect();
+        states.windows(2).filter(|pair| pair == &[false, true]).count()
     }
 
     pub fn reboots(&self) -> Vec<u32> {

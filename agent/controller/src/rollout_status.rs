@@ -55,7 +55,7 @@ pub fn summarise(planned: &Planned) -> Preview {
         plan: PlanSummary {
             digest: planned.digest(),
             path: path.iter().take(LISTED).map(line).collect(),
-            drains: having(&[nodeagent_fleet::job::DRAIN]),
+            drains: having(&[nodeagent_fleet::job::DRAIN]) + waiting().map(|target| target.later_stops).sum::<usize>(),
             reboots: if may_reboot { having(&["reboot", "activate"]) } else { 0 },
             blockers: planned
                 .whole

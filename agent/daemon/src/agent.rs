@@ -221,6 +221,7 @@ impl Agent {
             ignored_findings: &request.ignore_findings,
             ignored_checks: &request.ignore_preflight_errors,
             conflicts: request.kubelet_config_conflicts,
+            later_versions: &request.later_versions,
         };
         plans::make(&planner, request).await
     }

@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
+use jiff::Timestamp;
 use nodeagent_proto::{Change, Code, Event, Plan, Problem, Progress, Result, Step};
 
 use crate::{Next, Notes, StepResult, Stop, next, replay};
@@ -12,6 +13,13 @@ pub trait Journal: Send + Sync {
     async fn events(&self) -> Result<Vec<Event>>;
     /// Returns once the change would survive a power cut.
     async fn record(&self, change: Change) -> Result<()>;
+    /// In order. A journal whose writes are dear makes one of them.
+    async fn record_all(&self, changes: Vec<Change>) -> Result<()> {
+        for change in changes {
+            self.record(change).await?;
+        }
+        Ok(())
+    }
     /// Commentary, which may be lost.
     fn note(&self, step: &str, text: &str);
 }
@@ -33,24 +41,28 @@ pub async fn run_until(
     executor: &dyn Executor,
     is_for_later: fn(&Step) -> bool,
 ) -> Result<Progress> {
+    // A step's end is recorded with what follows from it, and nothing is done in between.
+    let mut ended = None::<Change>;
     loop {
-        let progress = replay(plan, &journal.events().await?);
+        let mut events = journal.events().await?;
+        events.extend(ended.clone().map(|change| Event { seq: 0, at: Timestamp::now(), change }));
+        let (progress, mut changes) = (replay(plan, &events), Vec::from_iter(ended.take()));
         match next(plan, &progress) {
-            Next::Rest => return Ok(progress),
-            Next::Run(step) if is_for_later(step) => return Ok(progress),
-            Next::End(state) => journal.record(Change::Ended { state }).await?,
-            Next::Run(step) => {
-                journal.record(Change::StepStarted { step: step.id.clone() }).await?;
+            Next::Run(step) if !is_for_later(step) => {
+                changes.push(Change::StepStarted { step: step.id.clone() });
+                journal.record_all(changes).await?;
                 #[cfg(feature = "hold-steps")]
                 hold_for_tests(&step.id).await;
-                let outcome = match attempt(step, journal.clone(), executor).await {
+                ended = Some(match attempt(step, journal.clone(), executor).await {
                     Ok(output) => Change::StepFinished { step: step.id.clone(), output },
                     Err(Stop::Failed(problem)) => Change::StepFailed { step: step.id.clone(), problem, refused: false },
                     Err(Stop::Refused(problem)) => Change::StepFailed { step: step.id.clone(), problem, refused: true },
                     Err(Stop::Interrupted(problem)) => return Err(problem),
-                };
-                journal.record(outcome).await?;
+                });
             }
+            Next::End(state) => journal.record_all([changes, vec![Change::Ended { state }]].concat()).await?,
+            _ if changes.is_empty() => return Ok(progress),
+            _ => journal.record_all(changes).await?,
         }
     }
 }

@@ -42,7 +42,7 @@ pub(crate) fn choose_strategy(
                 "in place, kubeadm goes from {from} only to the same minor or the next, not to {}.{}",
                 target.0, target.1
             ),
-            "use --strategy rejoin",
+            "use --strategy auto or rejoin",
         )),
         Some(strategy) => Ok(strategy),
         None => Ok(if is_short && !needs_rejoin { Strategy::InPlace } else { Strategy::Rejoin }),

@@ -91,6 +91,11 @@ pub trait ApiServer: Send + Sync {
         unsupported("check an apiserver")
     }
 
+    /// One apiserver's own, with the credentials that kubeadm uses.
+    async fn metrics(&self, _address: SocketAddr) -> Result<String> {
+        unsupported("read an apiserver's metrics")
+    }
+
     /// Deletes an object, unless it has changed since it was at that version.
     async fn delete_as_admin(&self, _path: &str, _version: &str) -> Result<()> {
         unsupported("delete the cluster's objects")
@@ -264,6 +269,13 @@ impl ApiServer for Https {
         let failing = checks.lines().filter_map(|line| line.strip_prefix("[-]")?.split(' ').next());
         let failing: String = failing.take(5).map(|check| format!("; its check {check} fails")).collect();
         status.is_success().then_some(()).ok_or_else(|| Problem::failed(format!("{UNREADY}: {status}{failing}")))
+    }
+
+    async fn metrics(&self, address: SocketAddr) -> Result<String> {
+        let (client, _) = self.as_admin()?;
+        let read =
+            async { client.get(format!("https://{address}/metrics")).send().await?.error_for_status()?.text().await };
+        read.await.context("reading its metrics")
     }
 
     async fn delete_as_admin(&self, path: &str, version: &str) -> Result<()> {

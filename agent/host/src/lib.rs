@@ -13,6 +13,7 @@ pub mod certificates;
 pub mod changes;
 mod command;
 pub mod control_plane;
+pub mod deprecated_apis;
 pub mod distribution;
 pub mod etcd;
 pub mod files;
@@ -34,6 +35,7 @@ mod paths;
 pub mod processes;
 #[cfg(unix)]
 mod reboot;
+pub mod removed_options;
 pub mod route;
 pub mod runtime;
 pub mod services;

@@ -122,6 +122,11 @@ pub fn has_removed_flag(target: Series, flag: &str) -> bool {
     up_to(target).any(|minor| minor.removed_flags.split(' ').any(|removed| removed == flag))
 }
 
+/// The minor that removed it from the kubelet and the control plane, which share their gates.
+pub fn removal_of_gate(target: Series, gate: &str) -> Option<Series> {
+    up_to(target).find(|minor| minor.removed_gates.split_whitespace().any(|old| old == gate)).map(|minor| minor.series)
+}
+
 /// For a minor that is newer than the table.
 pub fn note(target: Series) -> Option<String> {
     (target > NEWEST).then(|| {
@@ -137,7 +142,7 @@ pub fn removed(target: Series, flags: &[Flag], config: &Value) -> Vec<String> {
     let given = flags.iter().filter(|flag| flag.name == "feature-gates").flat_map(|flag| flag.value.split(','));
     let in_file = config["featureGates"].as_object().into_iter().flatten().map(|(gate, _)| &**gate);
     let gates = given.filter_map(|pair| pair.split('=').next()).map(str::trim).chain(in_file);
-    let is_removed = |gate: &&str| up_to(target).any(|it| it.removed_gates.split_whitespace().any(|old| old == *gate));
+    let is_removed = |gate: &&str| removal_of_gate(target, gate).is_some();
     let flags = flags.iter().filter(|flag| !flag.name.is_empty() && has_removed_flag(target, &flag.name));
     let gates = gates.filter(is_removed).map(|gate| format!("the feature gate {gate}"));
     flags.map(|flag| format!("the flag --{}", flag.name)).chain(gates).collect()

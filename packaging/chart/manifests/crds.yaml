@@ -51,7 +51,10 @@ items:
                           x-kubernetes-validations:
                             - rule: self.matches('^v?[0-9]{1,4}[.][0-9]{1,4}([.][0-9]{1,4})?$')
                               message: must be a version such as "1.34" or "1.34.3"
-                        patchDisruption: {type: string, enum: [Drain], description: What a patch release does to a node's pods.}
+                        patchDisruption: &patchDisruption
+                          type: string
+                          enum: [Drain, Restart]
+                          description: Restart replaces the kubelet under running pods, within one minor and where every Service keeps an endpoint.
                     containerd: &containerd
                       type: object
                       required: [version]
@@ -307,6 +310,7 @@ items:
                           required: [version]
                           properties:
                             version: *version
+                            patchDisruption: *patchDisruption
                             rejoin: {type: boolean, description: "Reset each worker and join it again, even if it has that version."}
                         containerd: *containerd
                         os: *os

@@ -20,6 +20,7 @@ items:
       - {apiGroups: [""], resources: [persistentvolumeclaims, persistentvolumes], verbs: [get]}
       - {apiGroups: [""], resources: [namespaces], resourceNames: [nodeagent-system], verbs: [get]}
       - {apiGroups: [""], resources: [configmaps], resourceNames: [cluster-info, nodeagent-settings], verbs: [get]}
+      - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list]}
       - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list]}
       - {apiGroups: [apps], resources: [daemonsets], verbs: [get, list]}
       - {apiGroups: [apps], resources: [replicasets, statefulsets], verbs: [get]}

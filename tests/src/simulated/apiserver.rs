@@ -132,7 +132,11 @@ async fn answer(
     }
     let words: Vec<_> = uri.path().split('/').skip_while(|word| !["v1", "v1alpha1"].contains(word)).skip(1).collect();
     let (resource, name) = match words[..] {
-        [] => return Json(json!({"gitVersion": "v1.32.3"})).into_response(),
+        [] => {
+            let config = cluster.get("configmaps", "kubeadm-config").unwrap_or_default();
+            let version = config["data"]["kubernetesVersion"].as_str().max(Some("1.32.3")).unwrap_or_default();
+            return Json(json!({"gitVersion": format!("v{version}")})).into_response();
+        }
         ["namespaces", name] => ("namespaces", Some(name)),
         ["namespaces", _, resource, ref rest @ ..] | [resource, ref rest @ ..] => (resource, rest.first().copied()),
     };

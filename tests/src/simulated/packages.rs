@@ -17,7 +17,8 @@ use super::{SimulatedMachine, machine::write};
 
 /// Of a mirror that takes a token in the path.
 pub const REPOSITORY: &str = "http://192.0.2.1/m1rr0rt0ken/core:/stable:/v1.32/deb/";
-const OFFERED: [&str; 4] = ["1.35.1-1.1", "1.32.3-1.1", "1.32.2-1.1", "1.31.4-1.1"];
+const OFFERED: [&str; 7] =
+    ["1.35.1-1.1", "1.34.3-1.1", "1.33.4-1.1", "1.32.3-1.1", "1.32.2-1.1", "1.31.9-1.1", "1.31.4-1.1"];
 
 /// What kubeadm needs from 1.32 on.
 const DEPENDENCY: &str = "conntrack";

@@ -71,7 +71,7 @@ pub enum StrategyFlag {
     InPlace,
     /// Reset and join again, keeping the Node: any distance
     Rejoin,
-    /// In place where that is supported, else rejoin
+    /// In place where that is supported, else rejoin; control planes then take every minor on the way
     Auto,
 }
 
@@ -90,6 +90,9 @@ pub struct Upgrade {
     /// In a rejoin, remove the network state of Kubernetes and its CNI
     #[arg(long)]
     pub clean_network: bool,
+    /// Within one minor, replace the kubelet under running pods; it drains where a Service would lose its last endpoint
+    #[arg(long, conflicts_with_all = ["recreate_node", "clean_network", "refresh_daemonsets", "os_patch"])]
+    pub no_drain: bool,
     /// Go on without an etcd snapshot
     #[arg(long)]
     pub no_snapshot: bool,

@@ -4,7 +4,7 @@ use nodeagent_fleet::{
     drain,
     job::{
         self, DisruptionOptions, JobSpec, PlanContext,
-        plans::{self, Goal, Rollback},
+        plans::{self, Goal, Rollback, Sparing},
     },
     rollout::is_one_worker,
 };
@@ -67,6 +67,7 @@ pub async fn upgrade(args: &Upgrade, global: &Global, ui: &Ui) -> Outcome {
         cluster_kubelet_config: args.settings.cluster_kubelet_config,
         kubelet_config_conflicts: args.settings.conflicts(),
         again: args.again,
+        sparing: if args.no_drain { Sparing::OrRefuse } else { Sparing::Never },
         ignore_findings: args.preflight.ignored.clone(),
         overrides: Overrides {
             discard_manifest_edits: args.settings.discard_manifest_edits,

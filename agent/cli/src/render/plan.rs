@@ -104,6 +104,7 @@ pub fn report(report: &Report) -> String {
     let Report { plan, progress, before, .. } = report;
     let mut parts: Vec<_> = report.after.iter().map(|after| comparison(before, after)).collect();
     parts.extend(report.snapshot().map(|(node, taken)| format!("etcd snapshot on {node}: {}", snapshot(&taken))));
+    parts.extend(report.fates_of_pods());
     let total = progress
         .steps
         .first()

@@ -116,9 +116,12 @@ pub fn progress(rollout: &Rollout) -> String {
     let others =
         stages.map(|stage| (rollout.count(|found| found == stage), stage)).into_iter().filter(|(count, _)| *count > 0);
     let others: String = others.map(|(count, stage)| format!(", {count} {stage}")).collect();
-    let (done, due) =
-        (rollout.count(|stage| stage == NodePhase::Done), rollout.count(|stage| stage != NodePhase::Skipped));
-    format!("{done} of {due} done{others}")
+    let (done, due) = (
+        rollout.count(|stage| stage == NodePhase::Done),
+        rollout.targets.iter().filter(|it| it.stage != NodePhase::Skipped && !it.is_for_later).count(),
+    );
+    let on_the_way = rollout.header.path.next().map(|stop| format!(" on the way to {stop}")).unwrap_or_default();
+    format!("{done} of {due} done{on_the_way}{others}")
 }
 
 /// Its state on one line, with the time left once that can be told.

@@ -12,6 +12,9 @@ use crate::{
     view::{Memory, Offers},
 };
 
+/// Minors, of a kubelet behind its apiserver.
+const MOST_BEHIND: u32 = 3;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Work {
     Containerd,
@@ -64,15 +67,30 @@ pub fn is_behind(runs: Version, wanted: &VersionRequest) -> bool {
     !wanted.is_older_than(runs) && !wanted.matches(&runs.to_string())
 }
 
-/// The next version on the way to the declared one. Nodes go one minor at a time, and the last first, unless a rejoin may
-/// take them straight to their control plane's.
-fn next_stop(declared: &VersionRequest, memory: &Memory, may_rejoin: bool) -> Option<VersionRequest> {
+/// The next version on the way to the declared one. In place, nodes go one minor at a time, and the last first. With
+/// rejoins, one Rollout for all nodes finds its own path, and several pools go as far as the oldest kubelet allows.
+fn next_stop(
+    declared: &VersionRequest,
+    pools: &[Pool<'_>],
+    memory: &Memory,
+    may_rejoin: bool,
+) -> Option<VersionRequest> {
     let lowest = |is_counted: fn(&NodeView) -> bool| {
         memory.nodes.values().filter(|node| is_counted(node)).filter_map(|node| Some(node.version?.series())).min()
     };
-    let (major, minor) = lowest(|_| true)?;
-    let (major, minor) =
-        (major, minor + 1).max(lowest(|node| node.is_control_plane).filter(|_| may_rejoin).unwrap_or_default());
+    let pools_with =
+        |is_counted: fn(&&NodeView) -> bool| pools.iter().filter(|pool| pool.nodes.iter().any(is_counted)).count();
+    let (major, oldest) = lowest(|_| true)?;
+    let control_planes = lowest(|node| node.is_control_plane).map_or(oldest, |(_, minor)| minor);
+    let minor = match () {
+        () if !may_rejoin => oldest + 1,
+        () if pools_with(|_| true) == 1 => u32::MAX,
+        // Their apiservers must stay within one minor of each other.
+        () if pools_with(|node| node.is_control_plane) > 1 => {
+            (oldest + MOST_BEHIND).clamp(control_planes, control_planes + 1)
+        }
+        () => (oldest + MOST_BEHIND).max(control_planes),
+    };
     if (major, minor) < declared.series() {
         return format!("{major}.{minor}").parse().ok();
     }
@@ -84,8 +102,17 @@ fn next_stop(declared: &VersionRequest, memory: &Memory, may_rejoin: bool) -> Op
 
 /// In the order that they go in: a later minor may need the later containerd, and workers try a patch before control planes.
 pub fn needs<'a>(policy: &PolicySpec, pools: &'a [Pool<'a>], memory: &Memory, may_rejoin: bool) -> Vec<Need<'a>> {
-    let stop = policy.kubernetes.as_ref().and_then(|declared| next_stop(&declared.version, memory, may_rejoin));
-    let lags = |node: &NodeView| node.version.zip(stop.as_ref()).is_some_and(|(runs, stop)| is_behind(runs, stop));
+    let stop = policy.kubernetes.as_ref().and_then(|declared| next_stop(&declared.version, pools, memory, may_rejoin));
+    // A worker that can rejoin passes a stop by, unless the minor after it would leave it too far behind.
+    let passes_by = |node: &NodeView, runs: Version, stop: &VersionRequest| {
+        let is_last = policy.kubernetes.as_ref().is_none_or(|declared| declared.version.series() == stop.series());
+        may_rejoin && !is_last && !node.is_control_plane && runs.minor + MOST_BEHIND > stop.series().1
+    };
+    let lags = |node: &NodeView| {
+        node.version
+            .zip(stop.as_ref())
+            .is_some_and(|(runs, stop)| is_behind(runs, stop) && !passes_by(node, runs, stop))
+    };
     let need = |work: Work, pool: &'a Pool<'a>, declared| {
         let RolloutSpec { selector, except, pace, drain, gates, .. } = &pool.rollout;
         let mut need = Need {
@@ -147,7 +174,11 @@ pub fn needs<'a>(policy: &PolicySpec, pools: &'a [Pool<'a>], memory: &Memory, ma
             // A control plane would get the patch before any canary.
             let shares_drain = !leads && os.as_ref().is_some_and(|os| !os.due.is_empty());
             need.is_known &= leads || os.as_ref().is_none_or(|os| os.is_known);
-            let kubernetes = stop.clone().map(|version| KubernetesChange { version, rejoin: false });
+            let kubernetes = stop.clone().map(|version| KubernetesChange {
+                version,
+                rejoin: false,
+                patch_disruption: declared.patch_disruption,
+            });
             need.spec.changes = Changes { kubernetes, os: policy.os.filter(|_| shares_drain), ..Changes::default() };
             let is_minor = |node: &&NodeView| {
                 node.version.zip(stop.as_ref()).is_some_and(|(runs, stop)| runs.series() < stop.series())

@@ -187,7 +187,9 @@ impl Controller {
     fn repair_rollout(Due { node, remedy, rollout, .. }: &Due) -> RolloutSpec {
         let mut changes = Changes::default();
         match node.version.and_then(|runs| runs.to_string().parse().ok()).filter(|_| *remedy == Remedy::Rejoin) {
-            Some(version) => changes.kubernetes = Some(KubernetesChange { version, rejoin: true }),
+            Some(version) => {
+                changes.kubernetes = Some(KubernetesChange { version, rejoin: true, patch_disruption: None })
+            }
             None => changes.reboot = Some(RebootChange::Always),
         }
         let pace =

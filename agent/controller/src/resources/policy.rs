@@ -38,9 +38,18 @@ impl Spec for PolicySpec {
     type Status = PolicyStatus;
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum PatchDisruption {
+    Drain,
+    /// Of the kubelet, under running pods.
+    Restart,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Kubernetes {
     pub version: VersionRequest,
+    pub patch_disruption: Option<PatchDisruption>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -4,7 +4,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use nodeagent_fleet::{
     job::{
         JobKind, JobSpec,
-        plans::{Goal, Maintain, Patch, PinRuntime, Reboot, Upgrade, Upkeep},
+        plans::{Goal, Maintain, Patch, PinRuntime, Reboot, Sparing, Upgrade, Upkeep},
     },
     rollout::{Selection, Window},
 };
@@ -12,7 +12,10 @@ use nodeagent_proto::{Problem, Result, Strategy, VersionRequest};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{Conditions, Containerd, DrainSpec, GateSpec, Os, OsReboot, PaceSpec, Resource, Spec, Updates, selector};
+use super::{
+    Conditions, Containerd, DrainSpec, GateSpec, Os, OsReboot, PaceSpec, PatchDisruption, Resource, Spec, Updates,
+    selector,
+};
 
 pub type Rollout = Resource<RolloutSpec>;
 
@@ -62,8 +65,10 @@ pub struct Changes {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct KubernetesChange {
     pub version: VersionRequest,
+    pub patch_disruption: Option<PatchDisruption>,
     /// Reset the node and join it again, even if it has that version.
     #[serde(default)]
     pub rejoin: bool,
@@ -90,11 +95,13 @@ impl Changes {
                     "run `nodeagent controller install --allow-rejoin`",
                 ));
             }
-            (Some(KubernetesChange { version, rejoin }), None, upkeep, None) => {
+            (Some(KubernetesChange { version, rejoin, patch_disruption }), None, upkeep, None) => {
                 let strategy =
                     if *rejoin { Some(Strategy::Rejoin) } else { (!may_rejoin).then_some(Strategy::InPlace) };
                 let goal = Goal { version: version.clone(), strategy, recreate_node: false, clean_network: *rejoin };
-                Upgrade { again: *rejoin, upkeep: upkeep.unwrap_or_default(), ..Upgrade::to(goal) }.into()
+                let spares = *patch_disruption == Some(PatchDisruption::Restart) && !rejoin;
+                let sparing = if spares { Sparing::InPatches } else { Sparing::Never };
+                Upgrade { again: *rejoin, sparing, upkeep: upkeep.unwrap_or_default(), ..Upgrade::to(goal) }.into()
             }
             (None, Some(Containerd { version }), None, None) => PinRuntime { version: version.to_string() }.into(),
             (None, None, Some(upkeep), None) => Maintain { upkeep }.into(),

@@ -11,8 +11,8 @@ use nodeagent_proto::{Discovery, Plan, Problem, Result, id};
 use super::Planner;
 use crate::steps::{
     certificates::{ReloadCertificates, RenewCertificates, RenewKubelet},
-    control_plane::AwaitControlPlane,
     reset::BackUp,
+    settling::AwaitControlPlane,
 };
 
 impl Planner<'_> {

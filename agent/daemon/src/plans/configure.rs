@@ -10,8 +10,8 @@ use crate::{
     drift,
     steps::{
         configure::{AwaitComponents, RestoreSettings, SaveSettings, WriteSettings},
-        control_plane::AwaitControlPlane,
         etcd::CheckQuorum,
+        settling::AwaitControlPlane,
     },
 };
 

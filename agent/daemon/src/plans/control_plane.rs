@@ -8,16 +8,17 @@ use nodeagent_host::{
 };
 use nodeagent_proto::{
     Discovery, Overrides, Plan, Problem, RestoreStage, Result, ServiceAction, Strategy, Unit, Upgrade, Version,
-    check_node_name, id,
+    VersionRequest, check_node_name, id,
 };
 
 use super::{Planner, membership::Departure};
 use crate::steps::{
-    control_plane::{AwaitControlPlane, CheckUpgrade, Dismantle, PullImages, UpgradeControlPlane},
+    control_plane::{CheckUpgrade, Dismantle, PullImages, UpgradeControlPlane},
     etcd::{CheckQuorum, LeaveEtcd, RemoveMember, TakeSnapshot},
     next_start::CheckUpgradeNode,
     service::ControlService,
     settings::KeepSettings,
+    settling::AwaitControlPlane,
 };
 
 /// This node's apiserver, and what kubeadm last took the whole cluster to.
@@ -179,7 +180,8 @@ impl Planner<'_> {
         {
             let config = self.host.apiserver.cluster_config().await?;
             let tag = config["etcd"]["local"]["imageTag"].as_str().and_then(Version::within);
-            self.require_unless_ignored(plan, minors::check_etcd(version.series(), tag, &members));
+            let mut path = [version.series()].into_iter().chain(self.later_versions.iter().map(VersionRequest::series));
+            self.require_unless_ignored(plan, path.try_for_each(|series| minors::check_etcd(series, tag, &members)));
         }
         Ok(())
     }
@@ -201,6 +203,11 @@ impl Planner<'_> {
         self.check_add_ons(&mut plan, version, overrides.discard_manifest_edits).await;
         self.check_next_manifests(&mut plan).await?;
         self.check_etcd_versions(&mut plan, version).await?;
+        let last = self.later_versions.last().map_or(version.series(), VersionRequest::series);
+        if last > versions.running.series() {
+            self.check_removed_options(&mut plan, last).await?;
+            self.check_removed_apis(&mut plan, last).await;
+        }
         if self.has_etcd_member()
             && let Some(bytes) = plan.require(self.host.etcd.size().await)
         {

@@ -11,10 +11,10 @@ use nodeagent_proto::{Plan, Problem, Restore, RestoreStage, Result, SecretFiles}
 
 use super::Planner;
 use crate::steps::{
-    control_plane::AwaitControlPlane,
     defragment::{ClearAlarm, Compact, Defragment, check_all_answer},
     etcd_restore::{AwaitServing, BuildData, FinishRestore, ReplaceData, earlier_manifests, next_etcd},
     reset::BackUp,
+    settling::AwaitControlPlane,
 };
 
 const AGAIN: &str = "run the restore again";

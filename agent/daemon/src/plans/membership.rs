@@ -17,13 +17,13 @@ use nodeagent_proto::{
 use super::Planner;
 use crate::doctor::{Evidence, Purpose, preflight};
 use crate::steps::{
-    control_plane::AwaitControlPlane,
     etcd_restore::AwaitServing,
     join::{AbandonJoin, Join},
     join_control_plane::{AbandonControlPlane, JoinControlPlane},
     leave::{EraseKeys, named_keys},
     network::CleanNetwork,
     reset::{BackUp, CheckClean, Reset, check_foreign_mounts},
+    settling::AwaitControlPlane,
 };
 
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -11,6 +11,7 @@ mod network;
 mod packages;
 mod patches;
 mod provision;
+mod readiness;
 mod reboot;
 mod rollback;
 mod runtime;
@@ -25,7 +26,7 @@ pub use needs::LEAVE_CGROUP_V1;
 use nodeagent_engine::PlanBuilder;
 use nodeagent_host::{Host, distribution::Installed, files, kubelet};
 use nodeagent_proto::{
-    DoctorRequest, Intent, OperationRequest, Plan, Problem, Result, ServiceAction, Side, Token, Unit,
+    DoctorRequest, Intent, OperationRequest, Plan, Problem, Result, ServiceAction, Side, Token, Unit, VersionRequest,
 };
 
 use crate::{
@@ -44,6 +45,8 @@ pub struct Planner<'a> {
     pub ignored_checks: &'a [String],
     /// Who wins where node and cluster have both changed a kubelet setting.
     pub conflicts: Option<Side>,
+    /// What the node is to take after the upgrade that is planned.
+    pub later_versions: &'a [VersionRequest],
 }
 
 fn token(request: &OperationRequest) -> Result<&Token> {

@@ -13,10 +13,10 @@ use crate::{
     patching,
     steps::{
         configure::RestoreSettings,
-        control_plane::AwaitControlPlane,
         etcd::CheckQuorum,
         patches::{CheckPatched, CheckReach, InstallPatches, RestartServices, RestorePatches, StagePatches},
         reboot::RebootAgain,
+        settling::AwaitControlPlane,
     },
 };
 

@@ -7,7 +7,7 @@ use nodeagent_proto::{Plan, Problem, Result, ServiceAction, Unit};
 use super::Planner;
 use crate::{
     doctor::Purpose,
-    steps::{control_plane::AwaitControlPlane, etcd::CheckQuorum, reboot::Reboot, service::ControlService},
+    steps::{etcd::CheckQuorum, reboot::Reboot, service::ControlService, settling::AwaitControlPlane},
 };
 
 impl Planner<'_> {

@@ -2,7 +2,7 @@
 
 use ipnet::IpNet;
 use nodeagent_engine::PlanBuilder;
-use nodeagent_host::{Paths, files, kubelet, minors, network::Configs, os};
+use nodeagent_host::{Paths, files, kubelet, minors, network::Configs, os, settings};
 use nodeagent_proto::{
     Discovery, Membership, Overrides, Plan, Problem, Result, ServiceAction, Strategy, Unit, Upgrade, Version,
 };
@@ -83,7 +83,13 @@ impl Planner<'_> {
         let purpose = if strategy == Strategy::Rejoin { Purpose::Rejoin } else { Purpose::InPlace };
         let (evidence, cluster) = tokio::join!(self.examine(&mut plan, purpose), self.host.apiserver.kubelet_config());
         let merged = self.plan_merge(&mut plan, upgrade, &cluster)?;
-        self.check_needs(&mut plan, upgrade.version.series(), merged).await?;
+        let now = files::read_yaml(&files.kubelet_config()).ok().flatten();
+        let harsh = now.zip(merged.as_ref()).map(|(now, then)| settings::changes_that_need_a_drain(&now, then));
+        plan.facts.insert("settings_that_need_a_drain".into(), harsh.unwrap_or_default().join(", "));
+        self.check_later_versions(&mut plan).await?;
+        // What one minor needs, every later one needs too.
+        let last = self.later_versions.last().unwrap_or(&upgrade.version);
+        self.check_needs(&mut plan, last.series(), merged).await?;
         let names = files::list(&self.host.paths.manifests())?.into_iter().map(|path| files::name_of(&path));
         let static_pods: Vec<_> = names.filter(|name| !name.starts_with('.')).collect();
         if !static_pods.is_empty() {

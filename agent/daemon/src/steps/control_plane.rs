@@ -12,7 +12,6 @@ use nodeagent_host::{
 };
 use nodeagent_proto::{Effect, Problem, Result, Version};
 use serde::{Deserialize, Serialize};
-use tokio::{sync::Mutex, time::Instant};
 
 use super::{
     DONE, MINUTE, Machine,
@@ -209,54 +208,6 @@ pub async fn check_health(host: &Host) -> Result<BTreeSet<String>> {
     Ok(containers)
 }
 
-/// Waits until `check` has found the same containers healthy for all of `span`.
-async fn until_settled<F: Future<Output = Result<BTreeSet<String>>>>(
-    span: Duration,
-    notes: &Notes,
-    check: impl Fn() -> F,
-) -> Result<()> {
-    let streak = Mutex::new(None);
-    let is_settled = || async {
-        let mut streak = streak.lock().await;
-        let (earlier, containers) = (streak.take(), check().await?);
-        let since = earlier.filter(|(seen, _)| *seen == containers).map_or_else(Instant::now, |(_, since)| since);
-        *streak = Some((containers, since));
-        if since.elapsed() < span {
-            return Err(Problem::failed(format!(
-                "the control plane has yet to run unchanged for {} s",
-                span.as_secs()
-            )));
-        }
-        Ok(())
-    };
-    patiently(MINUTE * 10, notes, is_settled).await
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct AwaitControlPlane {}
-
-impl Action for AwaitControlPlane {
-    type Context = Machine;
-    const NAME: &'static str = "await-control-plane";
-
-    fn summary(&self) -> String {
-        "Wait until this node's etcd member and apiserver serve, and stay up".into()
-    }
-
-    fn effect(&self) -> Effect {
-        Effect::None
-    }
-
-    fn deadline(&self) -> Duration {
-        MINUTE * 15
-    }
-
-    async fn run(&self, Machine { host, .. }: &Machine, notes: &Notes) -> StepResult {
-        until_settled(host.runtime.settling_time(), notes, || check_health(host)).await?;
-        DONE
-    }
-}
-
 #[derive(Serialize, Deserialize)]
 pub struct Dismantle {
     pub cri_socket: String,
@@ -296,30 +247,5 @@ impl Action for Dismantle {
             .try_for_each(|file| files::remove(file))?;
         owned::sync(paths)?;
         DONE
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// `running` gives the one healthy container, if any, at each second.
-    async fn seconds_to_settle(running: impl Fn(u64) -> Option<u64>) -> Result<u64> {
-        let started = Instant::now();
-        let check = || async {
-            let id = running(started.elapsed().as_secs()).ok_or_else(|| Problem::failed("etcd is not running"))?;
-            Ok([id.to_string()].into())
-        };
-        until_settled(Duration::from_secs(20), &Notes::new(|_| ()), check).await.map(|()| started.elapsed().as_secs())
-    }
-
-    #[tokio::test(start_paused = true)]
-    async fn a_restart_or_a_lapse_begins_the_wait_again() {
-        assert_eq!(seconds_to_settle(|_| Some(1)).await.unwrap(), 20);
-        assert!((25..=27).contains(&seconds_to_settle(|second| Some(u64::from(second >= 5))).await.unwrap()));
-        let lapse = seconds_to_settle(|second| (!(10..15).contains(&second)).then_some(1));
-        assert!((35..=37).contains(&lapse.await.unwrap()));
-        let crash_loop = seconds_to_settle(|second| Some(second / 10)).await;
-        assert!(crash_loop.unwrap_err().detail.contains("unchanged for 20 s"));
     }
 }

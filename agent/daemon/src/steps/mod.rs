@@ -23,6 +23,7 @@ pub mod restore;
 pub mod runtime;
 pub mod service;
 pub mod settings;
+pub mod settling;
 pub mod update;
 pub mod windows;
 
@@ -48,7 +49,6 @@ actions!(Machine:
     control_plane::PullImages,
     control_plane::CheckUpgrade,
     control_plane::UpgradeControlPlane,
-    control_plane::AwaitControlPlane,
     control_plane::Dismantle,
     defragment::Compact,
     defragment::Defragment,
@@ -121,6 +121,7 @@ actions!(Machine:
     service::ControlService,
     settings::RecordBase,
     settings::KeepSettings,
+    settling::AwaitControlPlane,
     settings::UpgradeConfig,
     update::TryAgent,
     update::ReplaceAgent,

@@ -1,11 +1,6 @@
 //! Calls to the apiserver: retried through an outage, and fenced when they change something.
 
-use std::{
-    any::Any,
-    collections::HashMap,
-    sync::{Arc, Mutex},
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use k8s_openapi::api::core::v1::Pod;
 use kube::{
@@ -16,12 +11,11 @@ use kube::{
 use nodeagent_proto::{Code, Context, Problem, Result, Version, causes};
 use serde::de::DeserializeOwned;
 use tokio::{
-    sync::{OnceCell, Semaphore},
+    sync::Semaphore,
     time::{Instant, sleep, timeout},
 };
 
-use super::{fence::Fence, known_as::KnownAs};
-use crate::lock;
+use super::{fence::Fence, known_as::KnownAs, memory::Memory};
 
 const CALL_LIMIT: Duration = Duration::from_secs(20);
 const OUTAGE_LIMIT: Duration = Duration::from_secs(300);
@@ -54,12 +48,10 @@ pub struct Cluster {
     /// A rollout's Lease, a node's, or both.
     fences: Vec<Fence>,
     calls: Arc<Semaphore>,
-    remembered: Option<Arc<Mutex<HashMap<&'static str, Remembered>>>>,
+    pub(super) memory: Option<Arc<Memory>>,
     /// The cluster that holds its Machines, if that is another.
     pub management: Option<Arc<Self>>,
 }
-
-type Remembered = Arc<OnceCell<Box<dyn Any + Send + Sync>>>;
 
 pub fn refusal(attempt: &str, status: &Status) -> Problem {
     let detail = format!("{attempt}: {}", status.message);
@@ -93,7 +85,7 @@ impl Cluster {
             waiting: Arc::new(|_| {}),
             fences: Vec::new(),
             calls: Arc::new(Semaphore::new(CALLS_AT_ONCE)),
-            remembered: None,
+            memory: None,
             management: None,
         })
     }
@@ -105,26 +97,6 @@ impl Cluster {
     /// For work in progress, which waits out an outage. Before any work has begun, failing at once is kinder.
     pub fn patient(&self, waiting: impl Fn(&str) + Send + Sync + 'static) -> Self {
         Self { patience: OUTAGE_LIMIT, waiting: Arc::new(waiting), ..self.clone() }
-    }
-
-    /// For one preview of many nodes, in which what they all ask [`Self::once`] is looked up for the first only.
-    pub fn remembering(&self) -> Self {
-        Self { remembered: Some(Arc::default()), ..self.clone() }
-    }
-
-    pub(super) fn is_remembering(&self) -> bool {
-        self.remembered.is_some()
-    }
-
-    pub(crate) async fn once<T: Any + Clone + Send + Sync>(
-        &self,
-        what: &'static str,
-        look: impl Future<Output = T>,
-    ) -> T {
-        let Some(remembered) = &self.remembered else { return look.await };
-        let cell = lock(remembered).entry(what).or_default().clone();
-        let found = cell.get_or_init(|| async { Box::new(look.await) as Box<dyn Any + Send + Sync> }).await;
-        found.downcast_ref::<T>().expect("each name is used with one type").clone()
     }
 
     pub fn fenced(&self, fence: Fence) -> Self {
@@ -275,22 +247,24 @@ impl Cluster {
         }
     }
 
-    /// The first object that is wanted. It reads no further page than it must.
-    pub(crate) async fn find<K: Object>(
+    /// Whether any object is wanted. It reads no further page than it must.
+    pub(crate) async fn has_any<K: Object>(
         &self,
         api: &Api<K>,
         filter: ListParams,
         mut is_wanted: impl FnMut(&K) -> bool,
-    ) -> Result<Option<K>> {
-        let mut page = filter.limit(20);
-        loop {
-            let found = self.read(&format!("listing {}", K::plural(&())), || api.list(&page)).await?;
-            if let Some(object) = found.items.into_iter().find(&mut is_wanted) {
-                return Ok(Some(object));
-            }
-            let Some(token) = found.metadata.continue_.filter(|token| !token.is_empty()) else { return Ok(None) };
-            page = page.limit(500).continue_token(&token);
+    ) -> Result<bool> {
+        let (attempt, mut page) = (format!("listing {}", K::plural(&())), filter.limit(20));
+        let read = async |page: &ListParams| self.read(&attempt, || api.list(page)).await.map(Arc::new);
+        let mut found = self.recently(format!("{attempt} with {:?}", page.label_selector), read(&page)).await?;
+        while !found.items.iter().any(&mut is_wanted) {
+            let Some(token) = found.metadata.continue_.as_ref().filter(|token| !token.is_empty()) else {
+                return Ok(false);
+            };
+            page = page.limit(500).continue_token(token);
+            found = read(&page).await?;
         }
+        Ok(true)
     }
 
     /// The same connection, for the upkeep of a Lease, which no fence may hold up.
@@ -316,7 +290,7 @@ impl Cluster {
         let (api, filter) =
             (self.within::<Pod>("kube-system"), ListParams::default().labels("component=kube-apiserver"));
         let look = async { tokio::try_join!(self.version(), self.list(&api, filter)) };
-        let (answering, pods) = self.once("apiservers", look).await?;
+        let (answering, pods) = self.recently("apiservers", look).await?;
         let image = |pod: Pod| Version::of_image(pod.spec?.containers.first()?.image.as_ref()?);
         Ok(pods.into_iter().filter_map(image).fold(answering, Version::min))
     }

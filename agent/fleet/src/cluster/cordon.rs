@@ -28,18 +28,26 @@ pub(crate) async fn try_edit(
     name: &str,
     change: impl Fn(&Node) -> Result<Option<Value>>,
 ) -> Result<bool> {
-    let (api, options) = (cluster.all::<Node>(), PatchParams::default());
-    loop {
-        let node = nodes::get(cluster, name).await?;
-        let Some(mut patch) = change(&node)? else { return Ok(false) };
+    Ok(edit_from(cluster, nodes::get(cluster, name).await?, change).await?.is_some())
+}
+
+/// The same, beginning with a Node that has just been read. Returns it as it was written.
+pub(crate) async fn edit_from(
+    cluster: &Cluster,
+    mut node: Node,
+    change: impl Fn(&Node) -> Result<Option<Value>>,
+) -> Result<Option<Node>> {
+    let (api, options, name) = (cluster.all::<Node>(), PatchParams::default(), node.name_any());
+    while let Some(mut patch) = change(&node)? {
         patch["metadata"]["resourceVersion"] = json!(node.resource_version());
         let patch = Patch::Merge(patch);
-        match cluster.write(|| api.patch(name, &options, &patch)).await? {
-            Ok(_) => return Ok(true),
-            Err(status) if status.code == 409 => {}
+        match cluster.write(|| api.patch(&name, &options, &patch)).await? {
+            Ok(written) => return Ok(Some(written)),
+            Err(status) if [404, 409].contains(&status.code) => node = nodes::get(cluster, &name).await?,
             Err(status) => return Err(refusal(&format!("changing node {name}"), &status)),
         }
     }
+    Ok(None)
 }
 
 fn setting(cordoned: bool, owner: Option<&str>) -> Value {
@@ -145,7 +153,11 @@ pub(crate) fn taking_out(node: &Node, owner: &str, job: Option<&str>) -> Option<
 }
 
 pub(crate) async fn put_back(cluster: &Cluster, name: &str, owner: &str) -> Result<bool> {
-    edit(cluster, name, |node| together(marks::removing(node), lifting(node, owner))).await
+    edit(cluster, name, |node| putting_back(node, owner)).await
+}
+
+pub(crate) fn putting_back(node: &Node, owner: &str) -> Option<Value> {
+    together(marks::removing(node), lifting(node, owner))
 }
 
 /// Leaves the cordon in place as the operator's.

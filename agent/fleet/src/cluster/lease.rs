@@ -1,7 +1,10 @@
 //! Leases, each of which elects one driver. No clocks are compared to take one: a Lease is dead once it has been seen
 //! unchanged for its whole duration, and its holder stops writing sooner than that.
 
-use std::time::{Duration, Instant, SystemTime};
+use std::{
+    sync::{Arc, Mutex},
+    time::{Duration, Instant, SystemTime},
+};
 
 use jiff::Timestamp;
 use k8s_openapi::{
@@ -23,7 +26,7 @@ use super::{
     client::{Cluster, refusal},
     fence::{Fence, Renewed, TRUSTED_FOR, is_trusted},
 };
-use crate::{NAMESPACE, random_name};
+use crate::{NAMESPACE, lock, random_name};
 
 const DURATION: Duration = Duration::from_secs(10);
 const RENEW_EVERY: Duration = Duration::from_secs(2);
@@ -121,7 +124,11 @@ pub async fn is_held(cluster: &Cluster, name: &str) -> Result<bool> {
     }
 }
 
+/// A Lease as its holder last wrote it, which saves a read before the next write. `None` after a write that failed.
+type Written = Arc<Mutex<Option<LeaseObject>>>;
+
 struct Renewer {
+    written: Written,
     cluster: Cluster,
     name: String,
     holder: Holder,
@@ -132,13 +139,22 @@ impl Renewer {
     /// False once the Lease is someone else's.
     async fn renew(&self) -> Result<bool> {
         let api = self.cluster.within::<LeaseObject>(NAMESPACE);
-        let found = timeout(TRUSTED_FOR, api.get_opt(&self.name)).await.map_err(Problem::failed)?;
+        let known = lock(&self.written).take();
+        let found = match known {
+            Some(lease) => Ok(Some(lease)),
+            None => timeout(TRUSTED_FOR, api.get_opt(&self.name)).await.map_err(Problem::failed)?,
+        };
         let sent = (Instant::now(), SystemTime::now());
         match found.map_err(Problem::failed)? {
             Some(lease) if Sighting::of(&lease).holder == self.holder.name => {
                 let (lease, options) = (self.holder.sign(&self.name, lease), PostParams::default());
                 let written = timeout(TRUSTED_FOR, api.replace(&self.name, &options, &lease)).await;
-                written.map_err(Problem::failed)?.map_err(Problem::failed)?;
+                match written.map_err(Problem::failed)? {
+                    Err(kube::Error::Api(status)) if [404, 409].contains(&status.code) => {
+                        return Box::pin(self.renew()).await;
+                    }
+                    written => *lock(&self.written) = Some(written.map_err(Problem::failed)?),
+                }
             }
             // Nobody can have waited it out, so it was deleted, as when the namespace is pruned.
             None if is_trusted(*self.renewed.borrow()) => {
@@ -173,6 +189,7 @@ pub struct Lease {
     name: String,
     holder: String,
     renewer: JoinHandle<()>,
+    written: Written,
     pub fence: Fence,
     /// The dead holder that was waited out, or empty.
     taken_from: String,
@@ -214,11 +231,18 @@ impl Lease {
             match cluster.store_own(&holder.sign(name, found.unwrap_or_default())).await? {
                 Err(status) if status.code == 409 || (exists && status.code == 404) => {}
                 Err(status) => return Err(refusal(&format!("taking the Lease of {subject}"), &status)),
-                Ok(_) => {
+                Ok(stored) => {
                     let (renewed, renewals) = watch::channel(sent);
-                    let renewer =
-                        Renewer { cluster: cluster.unfenced(), name: name.into(), holder: holder.clone(), renewed };
+                    let written = Arc::new(Mutex::new(Some(stored)));
+                    let renewer = Renewer {
+                        cluster: cluster.unfenced(),
+                        name: name.into(),
+                        holder: holder.clone(),
+                        renewed,
+                        written: written.clone(),
+                    };
                     return Ok(Self {
+                        written,
                         api,
                         name: name.into(),
                         holder: holder.name.clone(),
@@ -234,22 +258,32 @@ impl Lease {
     /// Frees another Lease of the dead holder from whom this one was taken, so that nobody waits it out again.
     pub async fn free_also(&self, name: &str) {
         if !self.taken_from.is_empty() {
-            delete_if_held_by(&self.api, name, &self.taken_from).await;
+            delete_if_held_by(&self.api, name, &self.taken_from, None).await;
         }
     }
 
     /// Saves the next driver its wait. If this fails, the Lease just runs out.
     pub async fn release(&self) {
         self.renewer.abort();
-        delete_if_held_by(&self.api, &self.name, &self.holder).await;
+        let known = lock(&self.written).take();
+        delete_if_held_by(&self.api, &self.name, &self.holder, known).await;
     }
 }
 
-async fn delete_if_held_by(api: &Api<LeaseObject>, name: &str, holder: &str) {
+async fn delete_if_held_by(api: &Api<LeaseObject>, name: &str, holder: &str, mut known: Option<LeaseObject>) {
     let delete = async {
-        let lease = api.get(name).await.ok().filter(|lease| Sighting::of(lease).holder == holder)?;
-        let unchanged = Preconditions { resource_version: lease.resource_version(), uid: lease.uid() };
-        api.delete(name, &DeleteParams::default().preconditions(unchanged)).await.ok()
+        // A renewal that was on its way may land between the read and the deletion.
+        loop {
+            let lease = match known.take() {
+                Some(lease) => lease,
+                None => api.get(name).await.ok().filter(|lease| Sighting::of(lease).holder == holder)?,
+            };
+            let unchanged = Preconditions { resource_version: lease.resource_version(), uid: lease.uid() };
+            match api.delete(name, &DeleteParams::default().preconditions(unchanged)).await {
+                Err(kube::Error::Api(status)) if status.code == 409 => {}
+                _ => return Some(()),
+            }
+        }
     };
     let _ = timeout(RENEW_EVERY, delete).await;
 }

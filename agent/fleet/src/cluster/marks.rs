@@ -35,6 +35,11 @@ pub fn has(node: &Node) -> bool {
     [NOTE, JOB].iter().any(|key| node.annotations().contains_key(*key))
 }
 
+/// Whether a job has told load balancers to leave the node out.
+pub fn is_hidden(node: &Node) -> bool {
+    before(node).is_some()
+}
+
 /// Whether a job has taken the node out of service, so that it counts against the cluster's disruption budget.
 pub fn is_out(node: &Node) -> bool {
     before(node).is_some()
@@ -60,6 +65,14 @@ pub fn adding(node: &Node) -> Option<Value> {
     let patch =
         json!({"metadata": {"labels": {NO_BALANCERS: value}, "annotations": {NO_SCALE_DOWN: "true", NOTE: note}}});
     (!is_marked).then_some(patch)
+}
+
+/// A merge patch that adds the job's note alone, unless the node has it.
+pub fn noting(node: &Node, job: &str) -> Option<Value> {
+    node.annotations()
+        .get(JOB)
+        .is_none_or(|found| found != job)
+        .then(|| json!({"metadata": {"annotations": {JOB: job}}}))
 }
 
 pub fn removing(node: &Node) -> Option<Value> {

@@ -10,6 +10,7 @@ mod known_as;
 mod kubeconfig;
 pub mod lease;
 pub mod marks;
+mod memory;
 mod namespace;
 pub(crate) mod node_deletion;
 pub mod nodes;

@@ -58,7 +58,7 @@ pub(crate) async fn any(
             .any(is_wanted));
     }
     let filter = ListParams { label_selector: selector, ..ListParams::default() };
-    Ok(cluster.find(&cluster.all(), filter, is_wanted).await?.is_some())
+    cluster.has_any(&cluster.all(), filter, is_wanted).await
 }
 
 /// A few Ready nodes that the selector matches. An empty selector matches all.

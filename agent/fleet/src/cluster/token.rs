@@ -22,7 +22,7 @@ const LIFETIME: Duration = Duration::from_secs(90 * 60);
 
 pub async fn discovery(cluster: &Cluster) -> Result<Discovery> {
     let api = cluster.within::<ConfigMap>("kube-public");
-    let info = cluster.once("cluster-info", cluster.get(&api, "cluster-info")).await?;
+    let info = cluster.recently("cluster-info", cluster.get(&api, "cluster-info")).await?;
     let read = || {
         let published = Kubeconfig::from_yaml(info?.data?.get("kubeconfig")?).ok()?.clusters.pop()?.cluster?;
         let ca = read_certificates(&BASE64_STANDARD.decode(published.certificate_authority_data?).ok()?).ok()?;

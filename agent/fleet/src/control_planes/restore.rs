@@ -256,9 +256,7 @@ impl<'a> Restoration<'a> {
             .iter()
             .map(|(member, version)| format!("Take the packages and the kubelet of {} back to {version}", member.name));
         self.outline.steps.extend(pins);
-        self.outline
-            .steps
-            .push("See each run unchanged for 30 s, and forget the jobs and rollouts that the snapshot holds".into());
+        self.outline.steps.push("See each stay up, and forget the jobs and rollouts that the snapshot holds".into());
         Ok(())
     }
 

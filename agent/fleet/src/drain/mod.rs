@@ -19,6 +19,7 @@ pub(crate) use evict::remove;
 use nodeagent_engine::Notes;
 use nodeagent_proto::{Code, Problem, Result};
 pub use preview::preview;
+pub(crate) use preview::preview_of;
 use serde::{Deserialize, Serialize};
 pub(crate) use stopping::Stopping;
 

@@ -13,7 +13,7 @@ use super::{
     Options,
     budgets::{self, Circumstances},
     jobs,
-    rules::sort_pods,
+    rules::{Sorted, sort, sort_pods},
 };
 use crate::{
     Cluster,
@@ -69,6 +69,28 @@ pub async fn preview(
     plan: &mut Plan,
 ) -> Result<usize> {
     let sorted = sort_pods(cluster, &node.name_any(), options).await?;
+    remark(cluster, node, sorted, options, circumstances, plan).await
+}
+
+/// The same for a caller that has all of the node's pods at hand.
+pub(crate) async fn preview_of(
+    cluster: &Cluster,
+    (node, pods): (&Node, Vec<Pod>),
+    options: &Options,
+    circumstances: Circumstances,
+    plan: &mut Plan,
+) -> Result<usize> {
+    remark(cluster, node, sort(cluster, pods, options).await?, options, circumstances, plan).await
+}
+
+async fn remark(
+    cluster: &Cluster,
+    node: &Node,
+    sorted: Sorted,
+    options: &Options,
+    circumstances: Circumstances,
+    plan: &mut Plan,
+) -> Result<usize> {
     plan.blockers.extend(sorted.refusals);
     let mut live: Vec<_> = sorted.removed.iter().filter(|pod| is_live(pod)).collect();
     for (pod, job) in jobs::fragile(cluster, &sorted.removed).await? {
@@ -121,12 +143,11 @@ async fn risks(cluster: &Cluster, pod: &Pod) -> Vec<String> {
             risks.push("is a bare pod: nothing will recreate it".to_owned());
             None
         }
-        Some(("ReplicaSet", name)) => cluster
-            .get::<ReplicaSet>(&cluster.within(&namespace), name)
-            .await
-            .ok()
-            .flatten()
-            .and_then(|set| set.spec?.replicas),
+        Some(("ReplicaSet", name)) => {
+            let api = cluster.within::<ReplicaSet>(&namespace);
+            let look = async { cluster.get(&api, name).await.ok()??.spec?.replicas };
+            cluster.recently(format!("{}/{name}", api.resource_url()), look).await
+        }
         Some(("StatefulSet", name)) => {
             risks.push(format!("is stateful: StatefulSet {name} starts it again only after it has stopped"));
             cluster

@@ -60,13 +60,19 @@ pub(super) struct Sorted {
 
 pub(super) async fn sort_pods(cluster: &Cluster, node: &str, options: &Options) -> Result<Sorted> {
     let filter = ListParams { label_selector: options.pod_selector.clone(), ..ListParams::default() };
+    let pods = cluster.list(&cluster.all(), filter.fields(&format!("spec.nodeName={node}"))).await?;
+    sort(cluster, pods, options).await
+}
+
+pub(super) async fn sort(cluster: &Cluster, pods: Vec<Pod>, options: &Options) -> Result<Sorted> {
     let mut sorted = Sorted::default();
-    for pod in cluster.list::<Pod>(&cluster.all(), filter.fields(&format!("spec.nodeName={node}"))).await? {
+    for pod in pods {
         let daemonset_exists = match controller(&pod).filter(|owner| owner.kind == "DaemonSet") {
-            Some(owner) => cluster
-                .get::<DaemonSet>(&cluster.within(&pod.namespace().unwrap_or_default()), &owner.name)
-                .await?
-                .is_some(),
+            Some(owner) => {
+                let api = cluster.within::<DaemonSet>(&pod.namespace().unwrap_or_default());
+                let look = async { cluster.get(&api, &owner.name).await.map(|set| set.is_some()) };
+                cluster.recently(format!("{}/{}", api.resource_url(), owner.name), look).await?
+            }
             None => false,
         };
         match judge(&pod, daemonset_exists, options) {

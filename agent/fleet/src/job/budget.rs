@@ -10,6 +10,7 @@ use nodeagent_engine::Notes;
 use nodeagent_proto::{Code, Problem, Result};
 use tokio::{sync::Mutex, time::Instant};
 
+use super::cover::Cover;
 use crate::{
     cluster::{
         Cluster, Fence,
@@ -28,6 +29,7 @@ pub struct Budget {
     holder: Holder,
     lease: Mutex<Option<Lease>>,
     pub(crate) stopping: Stopping,
+    pub(super) cover: Cover,
 }
 
 fn held_by_rollout(holder: &str) -> Problem {
@@ -52,7 +54,7 @@ async fn check_none_is_out(cluster: &Cluster, node: &Node) -> Result<()> {
 
 impl Budget {
     pub fn new(holder: Holder) -> Self {
-        Self { holder, lease: Mutex::default(), stopping: Stopping::default() }
+        Self { holder, lease: Mutex::default(), stopping: Stopping::default(), cover: Cover::default() }
     }
 
     /// After `own` was taken from a dead holder, who may have had the budget too.

@@ -1,6 +1,6 @@
 //! A job while it is being planned.
 
-use k8s_openapi::api::core::v1::Node;
+use k8s_openapi::api::core::v1::{Node, Pod};
 use nodeagent_client::Client;
 use nodeagent_proto::{Intent, Plan, Problem, Result, State, Status, Version, kubelet_version};
 use tokio::sync::OnceCell;
@@ -10,7 +10,7 @@ use super::{
     options::{DisruptionOptions, PlanContext},
     record::Record,
 };
-use crate::{Agents, Cluster};
+use crate::{Agents, Cluster, cluster::nodes};
 
 /// All that a kind of job plans from, and the plan so far. Planning changes nothing outside this.
 pub struct Draft {
@@ -32,6 +32,7 @@ pub struct Draft {
     /// The kind gives its plan a title, and adds notes, warnings and blockers. The envelope adds the steps.
     pub record: Record,
     pub(super) host: OnceCell<Result<Status>>,
+    pub(super) pods: OnceCell<Result<Vec<Pod>>>,
 }
 
 impl Draft {
@@ -46,6 +47,11 @@ impl Draft {
     /// The agent is asked once.
     pub async fn host(&self) -> Result<Status> {
         self.host.get_or_init(async || self.agent()?.status().await).await.clone()
+    }
+
+    /// Those on the node, which are listed once.
+    pub async fn pods(&self) -> Result<Vec<Pod>> {
+        self.pods.get_or_init(|| nodes::pods(&self.cluster, &self.name)).await.clone()
     }
 
     /// Takes over what the agent has to say about its own part.

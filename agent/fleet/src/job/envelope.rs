@@ -10,6 +10,7 @@ use nodeagent_proto::{Plan, Problem, Result, Step, Version};
 use super::{
     budget::Budget,
     draft::Draft,
+    record::begins_turn,
     steps::{
         baseline::Baseline,
         daemon_pods::DaemonPods,
@@ -19,6 +20,7 @@ use super::{
         refresh::Refresh,
         static_pods::StaticPods,
         token::{DeleteToken, MintToken},
+        under_pods::{CheckPods, Mark, Unmark},
         verify::Verify,
     },
     workloads,
@@ -42,7 +44,9 @@ pub enum Impact {
     RestartsService,
     /// The pod network is at stake too, so a probe pod runs as well.
     TouchesNetwork,
-    /// The node is also drained first.
+    /// The kubelet is replaced under running pods, within the disruption budget. The pods are verified too.
+    ReplacesKubelet,
+    /// The node is drained first.
     Drains,
     /// They stop whatever the drain has left, as a reset or a reboot does.
     StopsPods,
@@ -167,7 +171,7 @@ async fn plan_probe(draft: &mut Draft, ending: &Ending) -> Result<Option<Probe>>
         draft.plan().warnings.push("No probe pod runs, so the pod network is not verified".into());
         return Ok(None);
     }
-    let mut from = draft.cluster.once("witnesses", witnesses(&draft.cluster, &draft.agents)).await?;
+    let mut from = draft.cluster.recently("witnesses", witnesses(&draft.cluster, &draft.agents)).await?;
     from.retain(|(other, _)| *other != draft.name);
     from.truncate(3);
     if from.is_empty() {
@@ -194,7 +198,7 @@ async fn plan_probe(draft: &mut Draft, ending: &Ending) -> Result<Option<Probe>>
     let Some(image) = draft.plan().require(image.ok_or_else(no_image)) else { return Ok(None) };
     let probe = Probe { image, from };
     let trial = if host.system.is_windows() { "probe on Windows" } else { "probe" };
-    let admission = draft.cluster.once(trial, probe.preview(&draft.cluster, &draft.name, &host)).await;
+    let admission = draft.cluster.recently(trial, probe.preview(&draft.cluster, &draft.name, &host)).await;
     draft.plan().require(admission);
     Ok(Some(probe))
 }
@@ -206,6 +210,7 @@ async fn plan_verify(draft: &mut Draft, ending: &Ending, impact: Impact) -> Resu
         _ => (draft.running_version()?, Some(&draft.name)),
     };
     let pods = match like {
+        Some(node) if *node == draft.name => draft.pods().await?,
         Some(node) => nodes::pods(&draft.cluster, node).await?,
         None => Vec::new(),
     };
@@ -226,10 +231,12 @@ async fn plan_verify(draft: &mut Draft, ending: &Ending, impact: Impact) -> Resu
 }
 
 async fn plan_drain(draft: &mut Draft, stops_pods: bool) -> Result<(Cordon, Drain)> {
+    let pods = draft.pods().await?;
     let Draft { cluster, node, options, context, record, .. } = draft;
     let is_mid_rollout = context.rollout.as_ref().is_some_and(|rollout| rollout.is_under_way);
     let circumstances = Circumstances { stops_pods, is_mid_rollout };
-    let leaving = drain::preview(cluster, node, &options.drain, circumstances, &mut record.plan).await?;
+    let leaving =
+        drain::preview_of(cluster, (node, pods.clone()), &options.drain, circumstances, &mut record.plan).await?;
     if leaving > 0 && !record.before.ready && options.drain.skip_wait_for_delete_seconds == 0 {
         record.plan.warnings.push("The node is NotReady, so its pods may never be confirmed gone; --skip-wait-for-delete-timeout bounds that wait".into());
     }
@@ -239,7 +246,7 @@ async fn plan_drain(draft: &mut Draft, stops_pods: bool) -> Result<(Cordon, Drai
     if context.rollout.is_none() {
         record.plan.require(Budget::check_has_room(cluster, node).await);
     } else if is_mid_rollout {
-        record.facts.workloads = workloads::on_node(cluster, &draft.name).await?;
+        record.facts.workloads = workloads::of(cluster, &pods).await?;
     }
     let balancer_seconds = match context.balancer_seconds {
         Some(seconds) => seconds.min(7 * 24 * 3600),
@@ -291,7 +298,12 @@ pub(super) async fn wrap(draft: &mut Draft, steps: Steps) -> Result<()> {
         if impact >= Impact::Drains { Some(plan_drain(draft, impact == Impact::StopsPods).await?) } else { None };
     let verify =
         if impact > Impact::None && !is_leaving { Some(plan_verify(draft, &ending, impact).await?) } else { None };
-    let is_drained = drain.is_some();
+    let (is_drained, keeps_pods) = (drain.is_some(), impact == Impact::ReplacesKubelet);
+    if keeps_pods && draft.context.rollout.is_none() {
+        draft.record.plan.require(Budget::check_has_room(&draft.cluster, &draft.node).await);
+    }
+    // An earlier job's cordon is lifted as any other.
+    let only_unmarks = keeps_pods && !marks::is_hidden(&draft.node);
     let is_known_well = draft.record.before.ready && draft.earlier.is_none() && !may_be_sick;
     let running = draft.record.before.kubelet_version.filter(|_| is_known_well);
     let has_work = !own.steps.is_empty() || matches!(ending, Ending::Rolled { .. });
@@ -314,13 +326,22 @@ pub(super) async fn wrap(draft: &mut Draft, steps: Steps) -> Result<()> {
         let again = drain.deadline().as_secs() + cordon.balancer_seconds;
         drained.iter_mut().chain(&mut own.undo).for_each(|step: &mut Step| step.deadline_seconds += again);
         plan.then(cordon).then(drain);
+    } else if keeps_pods {
+        let again = draft.options.drain.limit().as_secs();
+        drained.iter_mut().for_each(|step| step.deadline_seconds += again);
+        plan.then(Mark {});
     }
     plan.steps.append(&mut drained);
     if let Some(verify) = &verify {
         plan_ending(draft, ending, verify, is_drained).await?;
     }
     let (plan, facts) = (&mut draft.record.plan, &draft.record.facts);
-    if !is_leaving && (is_drained || is_joining || draft.earlier.is_some()) {
+    if keeps_pods {
+        plan.then(CheckPods { seconds: draft.options.verify_seconds });
+    }
+    if only_unmarks {
+        plan.then(Unmark {});
+    } else if !is_leaving && (is_drained || keeps_pods || is_joining || draft.earlier.is_some()) {
         plan.then(Uncordon {});
     }
     if facts.has_token && !plan.steps.is_empty() {
@@ -334,8 +355,12 @@ pub(super) async fn wrap(draft: &mut Draft, steps: Steps) -> Result<()> {
         // After an earlier failure the node is out of service from the start, and any undo must end that.
         let early = first_change.filter(|_| facts.follows_failure);
         plan.undo(early.as_ref().unwrap_or(&first_touch), Verify { version, ..verify });
-        if plan.step(Uncordon::NAME).is_some() {
-            plan.undo(early.as_deref().unwrap_or(if is_drained { Cordon::NAME } else { &first_touch }), Uncordon {});
+        let turn = plan.steps.iter().map(|step| step.id.clone()).find(|step| begins_turn(step));
+        let since = early.or(turn).unwrap_or(first_touch);
+        if only_unmarks {
+            plan.undo(&since, Unmark {});
+        } else if plan.step(Uncordon::NAME).is_some() {
+            plan.undo(&since, Uncordon {});
         }
     }
     Ok(())

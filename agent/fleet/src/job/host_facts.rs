@@ -16,6 +16,8 @@ pub struct HostFacts {
     pub has_stale_network: bool,
     pub has_external_cloud: bool,
     pub needs_reboot: bool,
+    /// Their names, between commas. `None` from an agent that does not look.
+    pub settings_that_need_a_drain: Option<String>,
 }
 
 impl HostFacts {
@@ -32,6 +34,7 @@ impl HostFacts {
             is_control_plane: text("control_plane").is_some(),
             has_stale_network: text("stale_network").is_some(),
             needs_reboot: text("needs_reboot").is_some_and(|it| it == "true"),
+            settings_that_need_a_drain: text("settings_that_need_a_drain"),
             has_external_cloud: text("external_cloud").is_some(),
         }
     }

@@ -63,6 +63,7 @@
 
 mod budget;
 mod context;
+mod cover;
 mod draft;
 mod envelope;
 mod family;
@@ -102,8 +103,11 @@ pub use run::{Job, Session};
 pub use spec::JobSpec;
 pub(crate) use spent::spend;
 pub use spent::{Activity, Spent};
-pub(crate) use steps::node::{Cordon, Uncordon};
 pub use steps::{STEP_NAMES, can_read};
+pub(crate) use steps::{
+    node::{Cordon, Uncordon},
+    under_pods::Mark,
+};
 pub use store::{Observer, load, parse as parse_record};
 pub(crate) use store::{forget, forget_if_ended_cleanly, object_name};
 pub use unfinished::abandoned;

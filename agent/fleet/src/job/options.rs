@@ -1,6 +1,6 @@
 //! What a job is told besides its kind.
 
-use nodeagent_proto::{Problem, Result, Version};
+use nodeagent_proto::{Problem, Result, Version, VersionRequest};
 use serde::{Deserialize, Serialize};
 
 use crate::{drain, etcd::shelf::Shelf};
@@ -42,12 +42,20 @@ pub struct PlanContext {
     pub rollout: Option<RolloutContext>,
 }
 
+impl PlanContext {
+    pub(super) fn later_versions(&self) -> Vec<VersionRequest> {
+        self.rollout.iter().flat_map(|rollout| &rollout.later_versions).map(|version| (*version).into()).collect()
+    }
+}
+
 /// What a rollout tells its jobs. It paces them itself, and takes one etcd snapshot for all its workers.
 #[derive(Clone, Debug, Default)]
 pub struct RolloutContext {
     pub id: String,
     /// The version that the control planes will have by this node's turn.
     pub apiserver: Option<Version>,
+    /// What the node takes after this job, for a preview.
+    pub later_versions: Vec<Version>,
     /// Its first preview is behind it.
     pub is_under_way: bool,
 }

@@ -8,7 +8,7 @@ use nodeagent_proto::{Change, Effect, Intent, Problem, Progress, Result};
 
 use super::{
     options::PlanContext,
-    record::Record,
+    record::{Record, begins_turn},
     resume::plan_after,
     run::{Job, Session},
     spec::JobSpec,
@@ -23,7 +23,7 @@ const GOOD_FOR: SignedDuration = SignedDuration::from_mins(15);
 impl Record {
     /// Begun ahead, and its turn has not come.
     pub(super) fn is_prestaged(&self) -> bool {
-        self.facts.is_prestaged && !self.has_begun::<Cordon>()
+        self.facts.is_prestaged && !self.has_had_its_turn()
     }
 
     /// One that has failed is for a retry or a rollback to clear up, as any other.
@@ -91,13 +91,13 @@ impl Session {
     /// Runs the job up to its cordon.
     pub(crate) async fn prepare(&self) -> Result<Progress> {
         let plan = self.context.record.get().await.plan;
-        self.while_held(run_until(&plan, self.journal(), &self.context, |step| step.id == Cordon::NAME)).await
+        self.while_held(run_until(&plan, self.journal(), &self.context, |step| begins_turn(&step.id))).await
     }
 
     pub(crate) async fn take_back(&self) -> Result<Progress> {
         // What is half prepared may have no restore point yet.
         let (is_active, record) = (self.prepare().await?.state.is_active(), self.context.record.get().await);
-        let mut prepared = record.plan.steps.iter().take_while(|step| step.id != Cordon::NAME);
+        let mut prepared = record.plan.steps.iter().take_while(|step| !begins_turn(&step.id));
         if is_active && prepared.all(|step| step.effect == Effect::None) {
             let (step, problem) = (Cordon::NAME.into(), Problem::failed("its turn has not come"));
             self.context.record.record(Change::StepFailed { step, problem, refused: true }).await?;

@@ -11,7 +11,10 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
-use super::workloads::Workload;
+use super::{
+    steps::{node::Cordon, under_pods::Mark},
+    workloads::Workload,
+};
 use crate::{
     cluster::{cordon, marks, nodes::Summary},
     random_name,
@@ -96,6 +99,11 @@ pub fn parameters<A: Action>(plan: &Plan, id: &str) -> Option<A> {
     serde_json::from_value(plan.step(id)?.action.get(A::NAME)?.clone()).ok()
 }
 
+/// Whether the step takes the cluster's disruption budget. Those before it leave the node serving.
+pub fn begins_turn(step: &str) -> bool {
+    [Cordon::NAME, Mark::NAME].contains(&step)
+}
+
 /// The id of an undo step.
 pub fn undo_id<A: Action>() -> String {
     format!("undo:{}", A::NAME)
@@ -156,6 +164,14 @@ impl Record {
 
     pub(crate) fn has_begun<A: Action>(&self) -> bool {
         self.progress().step(A::NAME).is_some()
+    }
+
+    pub(super) fn has_a_turn(&self) -> bool {
+        self.plan.steps.iter().any(|step| begins_turn(&step.id))
+    }
+
+    pub(super) fn has_had_its_turn(&self) -> bool {
+        self.progress().steps.iter().any(|step| begins_turn(&step.id))
     }
 
     /// How far its drain is, if it has begun.

@@ -13,6 +13,7 @@ use super::{
         host::{Replace, Snapshot},
         node::{Cordon, Drain, Uncordon},
         on_host::Operated,
+        under_pods::{CheckPods, Mark},
     },
 };
 use crate::cluster::nodes::Summary;
@@ -71,10 +72,11 @@ impl Report {
         }
     }
 
-    /// Whether it got no further than a drain that would not end, and the node is back as it was.
+    /// Whether it got no further than a drain or a wait for cover that would not end, and the node is back as it was.
     pub(crate) fn was_only_held_up(&self) -> bool {
         let has_failed = self.progress.step(Drain::NAME).is_some_and(|step| step.state == StepState::Failed);
-        has_failed
+        let lacked_cover = self.progress.step(Mark::NAME).is_some_and(|step| step.state == StepState::Refused);
+        (has_failed || lacked_cover)
             && self.progress.undo_problem.is_none()
             && !self.facts.follows_failure
             && !self.facts.node_was_replaced
@@ -83,6 +85,11 @@ impl Report {
     /// The etcd snapshot that it took, and on which node.
     pub fn snapshot(&self) -> Option<(String, nodeagent_proto::Snapshot)> {
         Snapshot::output(&self.progress).map(|taken| (taken.node, taken.snapshot))
+    }
+
+    /// What became of the pods under which it replaced the kubelet, a line for each fate.
+    pub fn fates_of_pods(&self) -> Vec<String> {
+        CheckPods::output(&self.progress).map(|outlived| outlived.lines()).unwrap_or_default()
     }
 
     /// Where a control plane's backup went.

@@ -19,7 +19,7 @@ use super::{
     record::{RECENT, Record},
     run::Job,
     spec::JobSpec,
-    steps::{node::Drain, verify::Verify},
+    steps::verify::Verify,
     store,
     unfinished::{conflict_error, has_been_mended, is_of_another_machine},
 };
@@ -171,11 +171,12 @@ pub(super) async fn plan_after(
         holds_node,
         record,
         host,
+        pods: OnceCell::new(),
     };
     wait_for_lost_operation(&mut draft).await?;
     let steps = kind.plan(&mut draft).await?;
     on_heap(|| envelope::wrap(&mut draft, steps)).await?;
-    if context.rollout.is_none() && draft.record.step::<Drain>().is_some() {
+    if context.rollout.is_none() && draft.record.has_a_turn() {
         draft.plan().require(lost::check_none_is_lost_beside(cluster, live.as_ref()).await);
     }
     if !draft.record.plan.steps.is_empty() {

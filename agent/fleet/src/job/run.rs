@@ -18,13 +18,7 @@ use super::{
     plans::{JobKind, upkeep},
     record::{Record, parameters, undo_id},
     report::Report,
-    steps::{
-        self,
-        baseline::Baseline,
-        node::{Cordon, Drain},
-        operate::Operate,
-        verify::Verify,
-    },
+    steps::{self, baseline::Baseline, node::Cordon, operate::Operate, verify::Verify},
     store::{self, Observer, StoredRecord},
 };
 use crate::{
@@ -67,9 +61,9 @@ impl Job {
         self.record.progress()
     }
 
-    /// Whether the node has yet to be cordoned for it.
+    /// Whether the node has yet to be cordoned or marked for it.
     pub fn still_serves(&self) -> bool {
-        self.record.step::<Cordon>().is_some() && !self.record.has_begun::<Cordon>()
+        self.record.has_a_turn() && !self.record.has_had_its_turn()
     }
 
     /// The versions that it would download.
@@ -120,7 +114,7 @@ impl Job {
         self.record.plan.check_runnable()?;
         let notify = observer.clone();
         let notes = Notes::new(move |text| notify(&Change::Note { step: String::new(), text: text.to_owned() }));
-        let cluster = self.cluster.patient({
+        let cluster = self.cluster.forgetting().patient({
             let notes = notes.clone();
             move |text| notes.say(text)
         });
@@ -144,7 +138,7 @@ impl Job {
         notes: &Notes,
     ) -> Result<JobContext> {
         let node = self.record.before.name.clone();
-        let may_take_out = self.record.step::<Drain>().is_some() && self.progress().state.is_active();
+        let may_take_out = self.record.has_a_turn() && self.progress().state.is_active();
         if may_take_out && budget.holder().is_brief {
             let live = cluster.get::<Node>(&cluster.all(), &node).await?;
             budget.take_for(&cluster, live.as_ref().unwrap_or(&self.record.node), notes).await?;
@@ -257,6 +251,7 @@ impl Session {
     /// Lets the next driver start at once.
     pub async fn release(self) {
         self.context.budget.stopping.release(&self.context.node);
+        self.context.budget.cover.release(&self.context.node);
         self.lease.release().await;
         if self.context.budget.holder().is_brief {
             self.context.budget.release().await;

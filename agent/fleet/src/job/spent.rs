@@ -6,12 +6,14 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     plans::upkeep::{ACTIVATE, DOWNLOAD},
+    record::begins_turn,
     report::Report,
     steps::{
         baseline::Baseline,
         node::{Cordon, Drain, Uncordon},
         read_back::ReadBack,
         token::DeleteToken,
+        under_pods::{CheckPods, Mark, Unmark},
         verify::Verify,
     },
 };
@@ -46,13 +48,14 @@ pub fn spend(spent: &mut Spent, activity: Activity, start: Timestamp, end: Times
 impl Report {
     /// Adds its steps to those of a turn that began at `start`.
     pub(crate) fn spend(&self, spent: &mut Spent, start: Timestamp) {
-        let cordon = self.progress.steps.iter().position(|step| step.id == Cordon::NAME);
-        let serves_throughout = self.plan.step(Cordon::NAME).is_none();
+        let cordon = self.progress.steps.iter().position(|step| begins_turn(&step.id));
+        let serves_throughout = !self.plan.steps.iter().any(|step| begins_turn(&step.id));
         for (at, step) in self.progress.steps.iter().enumerate() {
             let activity = match &*step.id {
                 id if id.starts_with("undo:") => Activity::Undo,
                 Cordon::NAME | Drain::NAME => Activity::Drain,
-                Baseline::NAME | DOWNLOAD => Activity::Prepare,
+                Baseline::NAME | DOWNLOAD | Mark::NAME => Activity::Prepare,
+                CheckPods::NAME | Unmark::NAME => Activity::Verify,
                 _ if !serves_throughout && cordon.is_none_or(|cordon| at < cordon) => Activity::Prepare,
                 ACTIVATE | "reboot" => Activity::Restart,
                 Verify::NAME | ReadBack::NAME | Uncordon::NAME | DeleteToken::NAME => Activity::Verify,

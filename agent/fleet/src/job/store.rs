@@ -10,8 +10,8 @@ use kube::{
     api::{DeleteParams, ListParams, ObjectMeta, Preconditions},
 };
 use nodeagent_engine::Journal;
-use nodeagent_proto::{Change, Code, Event, Problem, Result};
-use serde_json::{Value, json};
+use nodeagent_proto::{Change, Code, Context, Event, Problem, Result};
+use serde_json::Value;
 use tokio::sync::Mutex;
 
 use super::{
@@ -106,6 +106,7 @@ impl StoredRecord {
         let mut current = self.current.lock().await;
         let (mut record, mut resource_version) = current.clone();
         change(&mut record);
+        let text = serde_json::to_string(&record).context("writing the node's record")?;
         loop {
             let map = ConfigMap {
                 metadata: ObjectMeta {
@@ -114,7 +115,7 @@ impl StoredRecord {
                     resource_version,
                     ..ObjectMeta::default()
                 },
-                data: Some([(KEY.to_owned(), json!(record).to_string())].into()),
+                data: Some([(KEY.to_owned(), text.clone())].into()),
                 ..ConfigMap::default()
             };
             let status = match self.cluster.store_own(&map).await? {
@@ -143,12 +144,18 @@ impl Journal for StoredRecord {
     }
 
     async fn record(&self, change: Change) -> Result<()> {
+        self.record_all(vec![change]).await
+    }
+
+    async fn record_all(&self, changes: Vec<Change>) -> Result<()> {
         let append = |record: &mut Record| {
-            let seq = record.events.last().map_or(1, |last| last.seq + 1);
-            record.events.push(Event { seq, at: Timestamp::now(), change: change.clone() });
+            for change in changes.clone() {
+                let seq = record.events.last().map_or(1, |last| last.seq + 1);
+                record.events.push(Event { seq, at: Timestamp::now(), change });
+            }
         };
         self.update(append).await?;
-        (self.observer)(&change);
+        changes.iter().for_each(|change| (self.observer)(change));
         Ok(())
     }
 

@@ -11,7 +11,6 @@ use super::{
     mark,
     plans::JobKind,
     record::{RECENT, Record},
-    steps::node::Cordon,
     store,
 };
 use crate::{
@@ -73,7 +72,7 @@ pub async fn check_has_no_job(cluster: &Cluster, name: &str, agent: &Client) -> 
 
 /// Whether the job took the node out, and its Node has since been deleted or registered bare.
 fn has_lost_its_node(record: &Record, live: Option<&Node>) -> bool {
-    record.has_begun::<Cordon>()
+    record.has_had_its_turn()
         && !record.ended_cleanly()
         && JobKind::of(record).is_some_and(|kind| kind.family() != Family::Leave)
         && live.is_none_or(|live| {
@@ -86,11 +85,12 @@ fn has_lost_its_node(record: &Record, live: Option<&Node>) -> bool {
 pub async fn abandoned(cluster: &Cluster, name: &str, live: Option<&Node>) -> Result<Option<Finding>> {
     let (record, left) = match (readable_record(cluster, name).await?, live.and_then(mark::recover)) {
         (stored, Some(marked)) => {
-            let is_cordoned = live.is_some_and(nodes::is_cordoned);
-            (
-                stored.unwrap_or(marked),
-                if is_cordoned { "cordoned and out of load balancers" } else { "out of load balancers" },
-            )
+            let left = match live.filter(|live| marks::is_hidden(live)).map(nodes::is_cordoned) {
+                Some(true) => "cordoned and out of load balancers",
+                Some(false) => "out of load balancers",
+                None => "marked",
+            };
+            (stored.unwrap_or(marked), left)
         }
         (Some(stored), None) if has_lost_its_node(&stored, live) => (stored, "without the Node that it had"),
         _ => return Ok(None),

@@ -12,10 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Cluster,
-    cluster::{
-        nodes,
-        pods::{controller, is_custom, is_live, is_ready},
-    },
+    cluster::pods::{controller, is_custom, is_live, is_ready},
 };
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -49,7 +46,7 @@ impl Workload {
     }
 }
 
-pub async fn on_node(cluster: &Cluster, node: &str) -> Result<Vec<Workload>> {
+pub async fn of(cluster: &Cluster, pods: &[Pod]) -> Result<Vec<Workload>> {
     let workload = |pod: &Pod| {
         let owner = controller(pod)
             .filter(|owner| is_custom(owner) || ["ReplicaSet", "StatefulSet"].contains(&&*owner.kind))?;
@@ -62,7 +59,7 @@ pub async fn on_node(cluster: &Cluster, node: &str) -> Result<Vec<Workload>> {
         };
         Some((owner.uid.clone(), workload))
     };
-    let all: BTreeMap<_, _> = nodes::pods(cluster, node).await?.iter().filter_map(workload).collect();
+    let all: BTreeMap<_, _> = pods.iter().filter_map(workload).collect();
     let measure = async |workload: Workload| {
         workload.count(cluster).await.map(|(available, _)| Workload { available, ..workload })
     };

@@ -8,9 +8,12 @@
 //! [`plan_start`], [`plan_take_over`] and [`plan_retry`] are apart, since only a person may decide to try a failure again.
 //! [`plan`] picks among them as the same command, run again, should.
 //!
+//! An upgrade over several minors has a path. Its nodes go to one stop, and then all are planned again for the next.
+//!
 //! One that the controller drives for a resource is *unattended*: a worker that cannot go now is deferred while the
 //! others go on, no node goes back to an older version, and its runner returns where a command's would wait.
 
+mod aim;
 mod control;
 mod event;
 mod freeze;
@@ -21,6 +24,7 @@ mod object_gate;
 mod order;
 mod pace;
 mod pacing;
+mod path;
 mod prestage;
 mod preview;
 mod request;

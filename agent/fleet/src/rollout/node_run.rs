@@ -20,7 +20,7 @@ use crate::{
     Cluster,
     cluster::nodes::{self, Summary},
     job::{
-        self, Cordon, Job, JobKind, JobSpec, Observer, Outcome, Report, Session, Uncordon, Workload,
+        self, Cordon, Job, JobKind, JobSpec, Mark, Observer, Outcome, Report, Session, Uncordon, Workload,
         plans::{Revert, Rollback},
     },
     lock,
@@ -98,8 +98,9 @@ impl RolloutRunner {
         }
         let observer = move |change: &Change| match change {
             Change::StepStarted { step } => {
-                if step == Cordon::NAME {
+                if step == Cordon::NAME || step == Mark::NAME {
                     lock(&in_flight).out_of_service.insert(at);
+                    lock(&in_flight).returned.extend((step == Mark::NAME).then_some(at));
                     has_moved.notify_one();
                 }
                 show(step, plan.label(step));
@@ -126,6 +127,7 @@ impl RolloutRunner {
         if let Some(file) = report.backup() {
             self.note_backup(format!("etcd snapshot and keys of {node} in {file}")).await?;
         }
+        report.fates_of_pods().iter().for_each(|line| self.notes_of(node).say(line));
         let turn = match (report.result(), report.outcome()) {
             (Ok(()), _) => Turn::Done(report.facts.workloads.clone(), report.what_was_undone()),
             (Err(problem), _) if self.header().is_unattended() && report.was_only_held_up() => {
@@ -284,6 +286,9 @@ impl RolloutRunner {
         let is_deferred =
             stage == NodePhase::Deferred || (stage == NodePhase::Refused && self.header().is_unattended());
         let (stage, ended) = (if is_deferred { NodePhase::Deferred } else { stage }, Some(Timestamp::now()));
+        if stage != NodePhase::Done || lock(&self.rollout).targets[at].goes_alone() {
+            self.cluster.forget();
+        }
         lock(&self.in_flight).out_of_service.remove(&at);
         lock(&self.in_flight).returned.remove(&at);
         self.update(&[at], |target| {

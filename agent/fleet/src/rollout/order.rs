@@ -17,16 +17,14 @@ fn is_down(target: &Target, seen: &NodeStates) -> bool {
     seen.get(&target.name).is_some_and(|node| !node.ready || node.cordoned)
 }
 
-fn is_left_out(target: &Target) -> bool {
-    matches!(target.stage, NodePhase::Skipped | NodePhase::Down | NodePhase::Deferred)
-}
-
 /// One that is done still counts, so that a resumed rollout does not try a second canary.
 fn choose_canaries(targets: &mut [Target], canary: Option<&Canary>, seen: &NodeStates) -> Result<()> {
     let mut workers: Vec<_> =
-        targets.iter_mut().filter(|target| !target.control_plane && !is_left_out(target)).collect();
+        targets.iter_mut().filter(|target| !target.control_plane && !target.is_left_out()).collect();
     // A node that takes no pods would prove little.
-    workers.sort_by_key(|target| (target.was_deferred && target.stage.is_due(), !target.canary, is_down(target, seen)));
+    workers.sort_by_key(|target| {
+        (target.is_for_later, target.was_deferred && target.stage.is_due(), !target.canary, is_down(target, seen))
+    });
     let total = workers.len();
     for (at, target) in workers.iter_mut().enumerate() {
         target.canary = match canary {
@@ -71,6 +69,9 @@ fn describe_pace(rollout: &Rollout, checks: &[String], whole: &mut Plan) {
     if let Some(target) = due().find(|target| target.control_plane) {
         let when = if target.goes_last { "last" } else { "first" };
         whole.notes.push(format!("Control planes go {when}, one at a time, and a failure of one stops the rollout"));
+    }
+    if rollout.header.path.next().is_some() {
+        whole.notes.push("A worker stops on the way only where it would fall over three minors behind. All nodes are checked now, and again at each stop".into());
     }
     if due().any(|target| target.canary) {
         whole
@@ -118,7 +119,7 @@ pub fn arrange(rollout: &mut Rollout, nodes: &[Node], checks: &[String], whole: 
     whole.require(choose_canaries(&mut rollout.targets, pace.canary.as_ref(), &seen));
     // A stored rollout keeps its order: a crash between two shards must not lose a node or double one.
     if rollout.header.epoch == 0 {
-        rollout.targets.sort_by_key(|target| (is_left_out(target), target.rank(), !is_down(target, &seen)));
+        rollout.targets.sort_by_key(|target| (target.is_left_out(), target.rank(), !is_down(target, &seen)));
     }
     for label in pace.max_per.iter().map(|limit| &limit.label) {
         if !rollout

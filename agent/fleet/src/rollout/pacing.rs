@@ -6,7 +6,7 @@ use futures::{StreamExt, TryStreamExt, channel::mpsc};
 use jiff::Timestamp;
 use nodeagent_client::outcome;
 use nodeagent_engine::on_heap;
-use nodeagent_proto::{Code, Intent, Plan, Problem, Result, Retry};
+use nodeagent_proto::{Code, Intent, Plan, Problem, Result, Retry, Version};
 use tokio::time::{Instant, sleep, timeout};
 use tracing::Instrument;
 
@@ -24,7 +24,7 @@ use crate::{
     Mirror, ask_each,
     cluster::nodes::{self, Summary},
     for_each,
-    job::{self, Uncordon, plans::snapshot::take_snapshot},
+    job::{self, JobSpec, Uncordon, plans::snapshot::take_snapshot},
     lock, random_name,
 };
 
@@ -68,15 +68,19 @@ impl RolloutRunner {
             .enumerate()
             .filter(|(_, target)| target.stage == NodePhase::Waiting)
             .collect();
-        let patch = self.spec().kind.patch_mut().cloned();
-        let patches = patch.map(|patch| Intent::StagePatches { patching: patch.under(&self.header().id) });
-        let intents: Vec<_> = self.spec().kind.staging().into_iter().chain(patches).collect();
-        if due.is_empty() || intents.is_empty() {
+        let intents_of = |mut spec: JobSpec| {
+            let patches =
+                spec.kind.patch_mut().map(|patch| Intent::StagePatches { patching: patch.under(&self.header().id) });
+            Vec::from_iter(spec.kind.staging().into_iter().chain(patches))
+        };
+        // So the last kubelet has been tried on each worker before any control plane has moved.
+        let (for_now, for_later) = (intents_of(self.spec()), Vec::from_iter(self.header().last_job().kind.staging()));
+        if due.is_empty() || for_now.is_empty() {
             return Ok(());
         }
         self.notes.say(format!("downloading and checking packages on {} of the nodes", due.len()));
         let mirror = Mirror::default();
-        let download = async |name: &String| {
+        let download = async |Target { name, is_for_later, .. }: &Target| {
             let address = nodes::get(&self.cluster, name).await.ok().and_then(|node| Summary::of(&node).address);
             // A node whose job is half done has its packages, and may have no Node.
             if job::load(&self.cluster, name).await?.is_some() {
@@ -84,16 +88,16 @@ impl RolloutRunner {
             }
             let agent = self.agents.client(name, address.as_deref())?;
             let _seat = mirror.seat_for(&agent).await;
-            for intent in &intents {
+            for intent in if *is_for_later { &for_later } else { &for_now } {
                 let begun = agent.submit(&intent.clone().into(), &random_name(16)).await?;
                 outcome(&agent.follow(&begun.id, &|_| {}, &|_| {}).await?, name)?;
             }
             Ok::<_, Problem>(())
         };
-        let twice = async |(_, target): &(usize, Target)| match download(&target.name).await {
+        let twice = async |(_, target): &(usize, Target)| match download(target).await {
             Err(problem) if problem.code.retry() == Retry::Soon => {
                 sleep(TICK * 4).await;
-                download(&target.name).await
+                download(target).await
             }
             staged => staged,
         };
@@ -137,6 +141,24 @@ impl RolloutRunner {
             self.stage().await?;
         }
         Ok(blocker)
+    }
+
+    /// With no node left to start for this stop of its path. Returns what keeps it from making for the next.
+    async fn pass_stop(&self, stop: Version) -> Result<Option<Problem>> {
+        let short = |rollout: Rollout| {
+            let mut due = rollout.targets.into_iter().filter(|it| !it.is_for_later && !it.stage.is_settled());
+            due.find_map(|target| Some(target.problem?.during(target.name)))
+        };
+        if let Some(problem) = short(self.view()) {
+            return Ok(Some(problem));
+        }
+        self.notes.say(format!("every node that stops at {stop} is there"));
+        let blocker = on_heap(|| self.plan_again()).await?;
+        let is_stuck =
+            self.header().path.next() == Some(stop) && !self.view().targets.iter().any(Target::is_waiting_now);
+        let stuck =
+            || short(self.view()).unwrap_or(Problem::failed(format!("a node that must stop at {stop} is left out")));
+        Ok(blocker.or(is_stuck.then(stuck)))
     }
 
     /// Why no further node may start now.
@@ -220,6 +242,9 @@ impl RolloutRunner {
         if let Some(failed) = rollout.fatal_failure().or(targets.iter().find(is_in_the_way)) {
             return Err(failed.problem.clone().unwrap_or(Problem::failed("it failed")).during(&failed.name));
         }
+        if header.path.next().is_some() && !targets.iter().any(|it| it.is_waiting_now() || it.stage.is_busy()) {
+            return Ok(Next::Finished);
+        }
         Ok(match scheduler::next(targets, &cache.states, &header.pace, header.work.kind.drains()) {
             Next::Start(_) | Next::Blocked(_) if !cache.is_current => {
                 Next::Blocked("the cluster's nodes cannot be watched".into())
@@ -271,13 +296,25 @@ impl RolloutRunner {
             self.stage().await?;
         }
         let (mut needs_snapshot, mut is_ready, mut unblocked) = (self.view().needs_snapshot(), false, Instant::now());
-        let mut last_held = None;
+        let (mut last_held, mut phase, mut last_heard) = (None, self.header().phase, Instant::now());
         loop {
-            let phase = self.phase().await?;
-            let next = match self.decide() {
+            // Whoever steers it is heard before each start, and otherwise once a tick.
+            let mut decision = self.decide();
+            if !matches!(decision, Ok(Next::Wait)) || last_heard.elapsed() >= TICK {
+                (phase, last_heard) = (self.phase().await?, Instant::now());
+                decision = self.decide();
+            }
+            let next = match decision {
                 _ if phase == Phase::Aborted => return Ok(End::Through),
                 Err(problem) => return Ok(End::Stopped(problem)),
-                Ok(Next::Finished) => return Ok(End::Through),
+                Ok(Next::Finished) => {
+                    let Some(stop) = self.header().path.next() else { return Ok(End::Through) };
+                    if let Some(problem) = self.pass_stop(stop).await? {
+                        return Ok(End::Stopped(problem));
+                    }
+                    (needs_snapshot, is_ready, unblocked) = (self.view().needs_snapshot(), false, Instant::now());
+                    continue;
+                }
                 Ok(next) => next,
             };
             let held = self.why_held();

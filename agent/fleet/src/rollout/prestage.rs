@@ -47,9 +47,7 @@ impl RolloutRunner {
         let (targets, in_flight) = (&lock(&self.rollout).targets, &mut *lock(&self.in_flight));
         let out = in_flight.out_of_service.iter().filter(|at| !targets[**at].goes_alone()).count();
         let is_due = |at: &usize| {
-            targets[*at].stage == NodePhase::Waiting
-                && !targets[*at].goes_alone()
-                && !in_flight.prestaged.contains_key(at)
+            targets[*at].is_waiting_now() && !targets[*at].goes_alone() && !in_flight.prestaged.contains_key(at)
         };
         let due: Vec<_> =
             (0..targets.len()).filter(is_due).take(out.saturating_sub(in_flight.prestaged.len())).collect();

@@ -24,7 +24,7 @@ use crate::{
         nodes::{self, Summary},
     },
     etcd::shelf::Shelf,
-    job::{self, HostFacts, JobKind, PlanContext, RolloutContext, plans::snapshot::plan_snapshot},
+    job::{self, JobKind, JobSpec, PlanContext, RolloutContext, plans::snapshot::plan_snapshot},
     lock,
     settings::Pools,
 };
@@ -131,7 +131,7 @@ impl Planned {
         let context = PlanContext {
             backups: header.backup_dir.as_ref().map(|dir| Shelf::Folder(dir.into())).or(local.backups),
             balancer_seconds: header.pace.balancer_seconds,
-            rollout: Some(RolloutContext { id: header.id.clone(), apiserver: None, is_under_way }),
+            rollout: Some(RolloutContext { id: header.id.clone(), is_under_way, ..RolloutContext::default() }),
         };
         let (cluster, agents, whole) = (cluster.clone(), agents.clone(), Plan::new(header.title()));
         Ok(Self {
@@ -163,7 +163,7 @@ impl Planned {
         let header = &self.rollout.header;
         let due = self.rollout.targets.iter().filter(|target| !target.stage.is_settled());
         let work = BTreeMap::from_iter(due.map(|target| (&target.name, &target.work)));
-        hex::encode(&Sha256::digest(json!([header.job(), header.patches, work]).to_string())[..8])
+        hex::encode(&Sha256::digest(json!([header.last_job(), header.patches, work]).to_string())[..8])
     }
 
     /// Leaves the nodes that still serve for later, so that a blocker holds up none that is in flight.
@@ -183,66 +183,6 @@ impl Planned {
         self.rollout.targets.iter().find_map(|target| Some((Some(&*target.name), of_node(target)?))).map_or(Ok(()), Err)
     }
 
-    /// The newest patch that the first node which answers is offered.
-    async fn newest_patch(&self, nodes: &HashMap<String, Summary>) -> Result<VersionRequest> {
-        let (staging, mut failure) =
-            (self.rollout.header.work.kind.staging(), Problem::failed("no selected node is Ready"));
-        let ready = self.rollout.targets.iter().filter_map(|target| nodes.get(&target.name)).filter(|node| node.ready);
-        for (node, intent) in ready.take(3).zip(staging.into_iter().cycle()) {
-            match async { self.agents.client(&node.name, node.address.as_deref())?.plan(&intent.into()).await }.await {
-                Ok(plan) => {
-                    let offered = HostFacts::of(&plan).package_version.and_then(|exact| Version::within(&exact));
-                    return offered.map(String::from).unwrap_or_default().parse();
-                }
-                Err(problem) => failure = problem.during(&node.name),
-            }
-        }
-        Err(failure)
-    }
-
-    /// Settles the version. Returns it, and the one that the apiservers will have once the control planes are done.
-    async fn aim(&mut self, nodes: &HashMap<String, Summary>) -> Result<(Option<Version>, Option<Version>)> {
-        let Some(asked) = self.rollout.header.work.upgrade().map(|options| options.goal.version.clone()) else {
-            return Ok((None, None));
-        };
-        let selected: Vec<_> =
-            self.rollout.targets.iter().filter(|target| target.control_plane).map(|target| &target.name).collect();
-        if !selected.is_empty() {
-            let running = self.cluster.oldest_apiserver().await?;
-            // Workers may have to catch up with a control plane that is further on, and is passed over.
-            if !self.rollout.header.is_unattended() || running.series() <= asked.series() {
-                running.check_control_plane_hop(asked.series())?;
-            }
-        }
-        if !asked.names_a_patch() && self.rollout.header.exact.is_none() {
-            self.rollout.header.exact = Some(self.newest_patch(nodes).await?);
-        }
-        let exact = self.rollout.header.exact.as_ref().unwrap_or(&asked);
-        let Some(version) = Version::within(&exact.to_string()).filter(|_| !selected.is_empty()) else {
-            return Ok((Version::within(&exact.to_string()), None));
-        };
-        let mut outrun: Vec<_> = nodes
-            .values()
-            .filter(|node| node.kubelet_version.is_some_and(|old| version.has_outrun(old.series())))
-            .map(|node| &*node.name)
-            .collect();
-        outrun.sort_unstable();
-        if !outrun.is_empty() {
-            let detail = format!(
-                "these kubelets would be over three minors behind {version}: {}",
-                outrun[..outrun.len().min(8)].join(", ")
-            );
-            self.whole
-                .blockers
-                .push(Problem::blocked(detail, "first upgrade them to the control plane's present version"));
-        }
-        let gets_there = |node: &Summary| selected.contains(&&node.name) || node.kubelet_version >= Some(version);
-        let planes = || nodes.values().filter(|node| node.is_control_plane());
-        let stay_ahead =
-            self.rollout.header.is_unattended() && planes().all(|node| node.kubelet_version > Some(version));
-        Ok((Some(version), (planes().all(gets_there) && !stay_ahead).then_some(version)))
-    }
-
     /// Its job has failed just before the controller died. Planning it would try it again.
     async fn unrecorded_failure(&self, target: &Target, cluster: &Cluster) -> Option<Problem> {
         (self.rollout.header.is_unattended() && target.stage == NodePhase::Working).then_some(())?;
@@ -255,10 +195,43 @@ impl Planned {
         progress.problem.filter(|_| has_failed && record.drain_state() != Some(StepState::Failed))
     }
 
-    /// Where the node stands, and its plan if it was asked for one.
+    /// Where the node stands, and its plan if it was asked for one. On a path, that is of its own next stop.
     async fn preview_node(&self, target: &Target, shared: &Shared<'_>) -> (Target, Option<Plan>) {
+        let (header, mut context) = (&self.rollout.header, shared.context.clone());
+        let Some((next, goal)) = header.path.next().zip(shared.goal) else {
+            let target = Target { is_for_later: false, later_stops: 0, ..target.clone() };
+            return self.preview_job(&target, header.job(), &context, shared).await;
+        };
+        let mut stops =
+            self.stops_of(target, shared.nodes.get(&target.name), shared.marked.contains(&target.name), goal);
+        let first = stops.remove(0);
+        let is_for_later = first != next;
+        if is_for_later && target.stage == NodePhase::Done {
+            return (target.clone(), None);
+        }
+        let then: String = stops.iter().map(|stop| format!(", then to {stop}")).collect();
+        let target = Target { is_for_later, later_stops: stops.len(), ..target.clone() };
+        // It is done with a stop only while it is there.
+        let target = if target.stage.is_settled() { Target { stage: NodePhase::Waiting, ..target } } else { target };
+        if let Some(rollout) = &mut context.rollout {
+            (rollout.apiserver, rollout.later_versions) = (Some(first), stops);
+        }
+        let (mut target, plan) = self.preview_job(&target, header.job_at(first), &context, shared).await;
+        if target.stage == NodePhase::Waiting {
+            target.work.push_str(&then);
+        }
+        (target, plan)
+    }
+
+    async fn preview_job(
+        &self,
+        target: &Target,
+        spec: JobSpec,
+        context: &PlanContext,
+        shared: &Shared<'_>,
+    ) -> (Target, Option<Plan>) {
         let Shared { cluster, scope, .. } = shared;
-        let (spec, node) = (self.rollout.header.job(), shared.nodes.get(&target.name));
+        let node = shared.nodes.get(&target.name);
         let at = |stage, work: String| Target {
             stage,
             work,
@@ -334,7 +307,7 @@ impl Planned {
             Ok(agent) => shared.mirror.seat_for(&agent).await,
             Err(_) => None,
         };
-        let job = job::plan(cluster, &agents, &target.name, &spec, &shared.context).await;
+        let job = job::plan(cluster, &agents, &target.name, &spec, context).await;
         // A node that is still serving waits for the limits, the window and the gate again.
         let still_serves = job.as_ref().is_ok_and(job::Job::still_serves);
         let plan = match job {
@@ -428,16 +401,16 @@ impl Planned {
         };
         let all = nodes::list(&self.cluster, None).await?;
         let nodes: HashMap<_, _> = all.iter().map(|node| (node.name_any(), Summary::of(node))).collect();
-        let (goal, apiserver) = self.aim(&nodes).await?;
+        let marked = all.iter().filter(|node| marks::has(node)).map(ResourceExt::name_any).collect();
+        let aim = self.aim(&nodes, &marked).await?;
         self.settle_balancer_wait().await;
         let mut context = self.context.clone();
-        context.rollout.iter_mut().for_each(|rollout| rollout.apiserver = apiserver);
-        let marked = all.iter().filter(|node| marks::has(node)).map(ResourceExt::name_any).collect();
+        context.rollout.iter_mut().for_each(|rollout| rollout.apiserver = aim.apiserver);
         let shared = Shared {
             cluster: self.cluster.remembering(),
             context,
             scope,
-            goal,
+            goal: aim.goal,
             nodes: &nodes,
             marked,
             unselected,
@@ -468,6 +441,7 @@ impl Planned {
             ));
         }
         self.rollout.targets = targets;
+        self.whole.require(self.check_none_is_outrun(aim, &nodes));
         self.rollout.header.phase = if self.has_work() { Phase::Planned } else { Phase::Succeeded };
         self.rollout.header.problem = None;
         self.whole.title = self.rollout.header.title();

@@ -107,6 +107,7 @@ async fn plan_new(
         size: targets.len(),
         work,
         exact: None,
+        path: Default::default(),
         patches: None,
         pace,
         gate: Vec::new(),

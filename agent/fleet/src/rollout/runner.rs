@@ -29,9 +29,9 @@ use crate::{
 /// By place among the targets.
 #[derive(Default)]
 pub(super) struct InFlight {
-    /// Nodes that have got as far as their cordon.
+    /// Nodes that have got as far as their cordon, or their mark.
     pub out_of_service: BTreeSet<usize>,
-    /// Those of them that are back, and wait for the gate.
+    /// Those of them that are not cordoned.
     pub returned: BTreeSet<usize>,
     /// Waiting nodes that may have been prepared. Each receiver is woken when the preparing has ended.
     pub prestaged: BTreeMap<usize, oneshot::Receiver<()>>,
@@ -63,7 +63,8 @@ pub struct RolloutRunner {
     pub(super) has_moved: Arc<Notify>,
     /// Targets as they will be once their shard is written.
     unsaved: Mutex<BTreeMap<usize, Target>>,
-    one_write_at_a_time: tokio::sync::Mutex<()>,
+    /// The resource version that each shard was last written at. Its lock lets one write through at a time.
+    shard_versions: tokio::sync::Mutex<BTreeMap<usize, String>>,
 }
 
 /// Why the calendar lets no node start now.
@@ -88,7 +89,7 @@ impl Planned {
         let mut holder = Holder::for_rollout(&agents.identity.principal.name);
         let lease =
             Lease::acquire(&cluster, &rollout.header.lease(), "this rollout", &holder, |text| notes.say(text)).await?;
-        let cluster = cluster.fenced(lease.fence.clone());
+        let cluster = cluster.fenced(lease.fence.clone()).remembering_briefly();
         // That driver's writes were fenced by the Lease that is now ours.
         holder.succeeds = std::mem::replace(&mut rollout.header.driver, holder.name.clone());
         Budget::free_from_dead_holder(&lease).await;
@@ -116,7 +117,7 @@ impl Planned {
             reports: Mutex::default(),
             unsaved: Mutex::default(),
             cache: Mutex::default(),
-            one_write_at_a_time: tokio::sync::Mutex::default(),
+            shard_versions: tokio::sync::Mutex::default(),
             in_flight: Arc::default(),
             has_moved: Arc::default(),
             cluster,
@@ -187,19 +188,21 @@ impl RolloutRunner {
             change(&mut target);
             lock(&self.unsaved).insert(at, target);
         }
-        let _one_at_a_time = self.one_write_at_a_time.lock().await;
+        let mut versions = self.shard_versions.lock().await;
         for at in places.iter().filter(|at| lock(&self.unsaved).contains_key(at)) {
-            self.save_shard(at / store::SHARD_SIZE).await?;
+            self.save_shard(at / store::SHARD_SIZE, &mut versions).await?;
         }
         Ok(())
     }
 
-    async fn save_shard(&self, shard: usize) -> Result<()> {
+    async fn save_shard(&self, shard: usize, versions: &mut BTreeMap<usize, String>) -> Result<()> {
         let span = shard * store::SHARD_SIZE..self.header().size.min((shard + 1) * store::SHARD_SIZE);
         let changed: Vec<_> = lock(&self.unsaved).range(span.clone()).map(|(at, new)| (*at, new.clone())).collect();
         let mut targets = lock(&self.rollout).targets[span.clone()].to_vec();
         changed.iter().for_each(|(at, new)| targets[at - span.start] = new.clone());
-        store::save_shard(&self.cluster, &self.header(), shard, &targets).await?;
+        let written =
+            store::replace_shard(&self.cluster, &self.header(), (shard, versions.remove(&shard)), &targets).await?;
+        versions.extend(written.map(|version| (shard, version)));
         for (at, new) in changed {
             lock(&self.unsaved).remove(&at);
             lock(&self.rollout).targets[at] = new;

@@ -1,11 +1,14 @@
 //! A rollout as it is stored and shown.
 
 use jiff::Timestamp;
-use nodeagent_proto::{Code, PatchSet, Problem, Result, VersionRequest};
+use nodeagent_proto::{Code, PatchSet, Problem, Result, Version, VersionRequest};
 use serde::{Deserialize, Serialize};
 
-use super::pace::Pace;
-use crate::job::{JobKind, JobSpec, Outcome, Spent};
+use super::{pace::Pace, path::Path};
+use crate::job::{
+    JobKind, JobSpec, Outcome, Spent,
+    plans::{Goal, Upgrade, Upkeep},
+};
 
 const STALE_HOURS: i64 = 12;
 const LISTED_NODES: usize = 50;
@@ -98,6 +101,12 @@ pub struct Target {
     /// Of a control plane: it goes after the workers.
     pub goes_last: bool,
     pub canary: bool,
+    /// It has nothing to do at the stop that the rollout is making for. Its work is that of a later one.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_for_later: bool,
+    /// How many jobs it has after that work.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub later_stops: usize,
     /// Its job's title, or why it has none.
     pub work: String,
     pub stage: NodePhase,
@@ -118,14 +127,27 @@ pub struct Target {
     pub spent: Spent,
 }
 
+fn is_zero(count: &usize) -> bool {
+    *count == 0
+}
+
 impl Target {
     pub fn seconds(&self) -> Option<f64> {
         Some(self.ended.unwrap_or_else(Timestamp::now).duration_since(self.started?).as_secs_f64().max(0.0))
     }
 
     /// All nodes of a lower rank end before one of a higher rank starts.
-    pub(super) fn rank(&self) -> (bool, bool, bool) {
-        (self.goes_last, !self.control_plane, !self.canary)
+    pub(super) fn rank(&self) -> (bool, bool, bool, bool) {
+        (self.is_for_later, self.goes_last, !self.control_plane, !self.canary)
+    }
+
+    /// It waits, and for this stop.
+    pub(super) fn is_waiting_now(&self) -> bool {
+        self.stage == NodePhase::Waiting && !self.is_for_later
+    }
+
+    pub(super) fn is_left_out(&self) -> bool {
+        matches!(self.stage, NodePhase::Skipped | NodePhase::Down | NodePhase::Deferred)
     }
 
     pub(super) fn goes_alone(&self) -> bool {
@@ -161,6 +183,8 @@ pub struct RolloutMeta {
     pub work: JobSpec,
     /// The patch that a version such as `1.33` stood for.
     pub exact: Option<VersionRequest>,
+    #[serde(default, skip_serializing_if = "Path::is_empty")]
+    pub path: Path,
     /// The versions that a patch gives every node.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub patches: Option<PatchSet>,
@@ -183,15 +207,30 @@ pub struct RolloutMeta {
 
 impl RolloutMeta {
     pub fn title(&self) -> String {
-        format!("{}, on {}", self.job().kind.title(), self.selection)
+        let stops: Vec<_> = self.path.stops.iter().map(ToString::to_string).collect();
+        let path = if stops.is_empty() { String::new() } else { format!(" by way of {}", stops.join(" and ")) };
+        format!("{}{path}, on {}", self.last_job().kind.title(), self.selection)
     }
 
     pub(super) fn is_unattended(&self) -> bool {
         self.resource.is_some()
     }
 
-    /// What each node is asked for, with `1.33` settled as the patch that all of them get.
+    /// What a node is asked for now.
     pub fn job(&self) -> JobSpec {
+        self.path.next().map_or_else(|| self.last_job(), |stop| self.job_at(stop))
+    }
+
+    /// At a stop on the way. What only shares a drain waits for the last.
+    pub(super) fn job_at(&self, stop: Version) -> JobSpec {
+        let last = self.last_job();
+        let Some(upgrade) = last.upgrade().filter(|_| self.path.stops.contains(&stop)).cloned() else { return last };
+        let goal = Goal { version: stop.into(), recreate_node: false, clean_network: false, ..upgrade.goal.clone() };
+        JobSpec { kind: Upgrade { goal, again: false, upkeep: Upkeep::default(), ..upgrade }.into(), ..last }
+    }
+
+    /// What each node is asked for in the end, with `1.33` settled as the patch that all of them get.
+    pub(super) fn last_job(&self) -> JobSpec {
         let mut job = self.work.clone();
         if let (JobKind::Upgrade(upgrade), Some(exact)) = (&mut job.kind, &self.exact) {
             upgrade.goal.version = exact.clone();
@@ -252,21 +291,20 @@ impl Rollout {
     }
 
     pub(super) fn has_started(&self) -> bool {
-        self.targets.iter().any(|target| target.started.is_some())
+        self.header.path.passed > 0 || self.targets.iter().any(|target| target.started.is_some())
     }
 
     /// A control plane that is still to go takes its own.
     pub(super) fn needs_snapshot(&self) -> bool {
         let is_due = |control_plane| {
-            self.targets
-                .iter()
-                .any(|target| target.control_plane == control_plane && target.stage == NodePhase::Waiting)
+            self.targets.iter().any(|target| target.control_plane == control_plane && target.is_waiting_now())
         };
         self.header.work.upgrade().is_some_and(|options| !options.no_snapshot) && is_due(false) && !is_due(true)
     }
 
     /// From the nodes that are done, each kind by its own. A closed window or a pause is not counted.
     pub fn seconds_left(&self) -> Option<f64> {
+        self.header.path.next().is_none().then_some(())?;
         let typical = |control_plane: bool| {
             let done = self
                 .targets
@@ -298,7 +336,7 @@ impl Rollout {
         let state = match (failed, self.count(|stage| stage == NodePhase::RolledBack), done) {
             _ if *phase == Phase::Succeeded => return Ok(()),
             _ if *phase != Phase::Stopped => Outcome::Failed,
-            (0, 0, 0) => Outcome::Refused,
+            (0, 0, 0) if self.header.path.passed == 0 => Outcome::Refused,
             (0, 1.., _) => Outcome::RolledBack,
             _ => Outcome::Failed,
         };
@@ -315,6 +353,8 @@ impl Rollout {
         let untouched = self.count(|stage| stage.is_due() || stage == NodePhase::Refused);
         let whole = if state == Outcome::Refused {
             "no node was changed".into()
+        } else if let Some(stop) = self.header.path.stops.iter().take(self.header.path.passed).next_back() {
+            format!("the rollout is past {stop}, and since then has {done} nodes done and {untouched} to do")
         } else {
             format!("of the rollout's nodes, {done} done and {untouched} untouched")
         };

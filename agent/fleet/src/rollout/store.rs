@@ -1,12 +1,14 @@
 //! Rollouts in the cluster: an index, and for each a header and shards of its targets. All are ConfigMaps written by
 //! compare-and-swap, and none is ever listed.
 
+use std::collections::BTreeMap;
+
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::api::DeleteParams;
-use nodeagent_proto::{Code, Problem, Result, printable};
+use nodeagent_proto::{Code, Context, Problem, Result, printable};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::status::{Phase, Rollout, RolloutMeta, Target};
 use crate::{Cluster, NAMESPACE, cluster::refusal, for_each};
@@ -55,6 +57,17 @@ async fn load<T: DeserializeOwned>(cluster: &Cluster, name: &str) -> Result<Opti
     Ok(Some((serde_json::from_value(document).map_err(|error| unusable(name, error))?, map)))
 }
 
+fn data(value: &impl Serialize) -> Result<Option<BTreeMap<String, String>>> {
+    #[derive(Serialize)]
+    struct Versioned<T> {
+        version: u64,
+        #[serde(flatten)]
+        value: T,
+    }
+    let text = serde_json::to_string(&Versioned { version: FORMAT_VERSION, value }).context("writing the rollout")?;
+    Ok(Some([(KEY.to_owned(), text)].into()))
+}
+
 /// Stores what `change` makes of the stored value, if that is still there by then.
 async fn edit<T: Serialize + DeserializeOwned>(
     cluster: &Cluster,
@@ -64,9 +77,7 @@ async fn edit<T: Serialize + DeserializeOwned>(
     loop {
         let (stored, map) = load(cluster, name).await?.unzip();
         let (value, exists, mut map) = (change(stored)?, map.is_some(), map.unwrap_or_default());
-        let mut document = json!(value);
-        document["version"] = json!(FORMAT_VERSION);
-        (map.metadata.name, map.data) = (Some(name.into()), Some([(KEY.to_owned(), document.to_string())].into()));
+        (map.metadata.name, map.data) = (Some(name.into()), data(&value)?);
         match cluster.store_own(&map).await? {
             Ok(_) => return Ok(value),
             Err(status) if status.code == 409 || (exists && status.code == 404) => {}
@@ -158,12 +169,38 @@ fn stored(target: &Target) -> Target {
     Target { step: None, left_cordoned: false, problem, ..target.clone() }
 }
 
-pub async fn save_shard(cluster: &Cluster, header: &RolloutMeta, shard: usize, targets: &[Target]) -> Result<()> {
+async fn save_shard(cluster: &Cluster, header: &RolloutMeta, shard: usize, targets: &[Target]) -> Result<()> {
     let replace = |earlier: Option<Shard>| {
         check_epoch(earlier.map(|earlier| earlier.epoch), header.epoch)?;
         Ok(Shard { epoch: header.epoch, targets: targets.iter().map(stored).collect() })
     };
     edit(cluster, &shard_name(&header.id, shard), replace).await.map(drop)
+}
+
+/// For the driver, who knows the resource version that it last wrote. Returns the new one, unless it had to read.
+pub async fn replace_shard(
+    cluster: &Cluster,
+    header: &RolloutMeta,
+    (shard, known): (usize, Option<String>),
+    targets: &[Target],
+) -> Result<Option<String>> {
+    let name = shard_name(&header.id, shard);
+    let mut map = ConfigMap::default();
+    (map.metadata.name, map.metadata.resource_version) = (Some(name.clone()), known);
+    if map.metadata.resource_version.is_none()
+        && let Some((earlier, found)) = load::<Shard>(cluster, &name).await?
+    {
+        check_epoch(Some(earlier.epoch), header.epoch)?;
+        map = found;
+    }
+    map.data = data(&Shard { epoch: header.epoch, targets: targets.iter().map(stored).collect() })?;
+    match cluster.store_own(&map).await? {
+        Ok(written) => Ok(written.metadata.resource_version),
+        Err(status) if [404, 409].contains(&status.code) => {
+            save_shard(cluster, header, shard, targets).await.map(|()| None)
+        }
+        Err(status) => Err(refusal("writing the rollout", &status)),
+    }
 }
 
 async fn delete(cluster: &Cluster, id: &str) -> Result<()> {
@@ -244,7 +281,8 @@ mod tests {
             let problem = Some(Problem::failed(&text).state(&text).remedy(&text));
             let spent = vec![(crate::job::Activity::Restart, 86_400_000); 12];
             let target = Target { name: "n".repeat(253), work: "w".repeat(300), problem, spent, ..Target::default() };
-            let bytes = json!(Shard { epoch: 1, targets: vec![stored(&target); SHARD_SIZE] }).to_string().len();
+            let bytes =
+                serde_json::json!(Shard { epoch: 1, targets: vec![stored(&target); SHARD_SIZE] }).to_string().len();
             assert!(bytes < 1000 << 10, "{bytes}");
         }
     }

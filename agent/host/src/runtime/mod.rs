@@ -66,7 +66,7 @@ pub trait Runtime: Send + Sync {
     /// What the containerd at `binary` says against that configuration, if anything. It is never started.
     async fn objection(&self, binary: &Path, config: &Path) -> Result<Option<String>>;
 
-    /// How long a control plane's containers must run unchanged to count as back. A new minor's kubelet replaces them
+    /// How long a control plane's containers must run unchanged to count as back, for want of evidence. A new minor's kubelet replaces them
     /// all some seconds after it starts, and a leader that ends with them may have no successor for 24 s.
     fn settling_time(&self) -> Duration {
         Duration::from_secs(30)

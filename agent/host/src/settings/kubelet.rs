@@ -1,5 +1,7 @@
 //! The kubelet's configuration: the cluster's, with the node's own settings and then its pool's laid over it.
 
+use std::collections::BTreeSet;
+
 use nodeagent_proto::{
     Code, Context, Disruption, Problem, REBOOTING_KUBELET_SETTINGS, Result, Unit, quantity::thousandths,
 };
@@ -60,6 +62,14 @@ fn needs(key: &Key, from: Option<&Value>, to: Option<&Value>) -> Disruption {
         "maxPods" if pods(to) < pods(from) => Disruption::Drain,
         _ => Disruption::Restart,
     }
+}
+
+/// The settings that differ between two configurations in a way that running pods may not outlive.
+pub fn changes_that_need_a_drain(from: &Value, to: &Value) -> Vec<String> {
+    let (from, to) = (leaves::of(from), leaves::of(to));
+    let keys: BTreeSet<_> = from.keys().chain(to.keys()).filter(|key| !same(from.get(*key), to.get(*key))).collect();
+    let is_harsh = |key: &&Key| needs(key, from.get(*key), to.get(*key)) >= Disruption::Drain;
+    keys.into_iter().filter(is_harsh).map(|key| key.join(".")).collect()
 }
 
 /// A value that the running kubelet must report.

@@ -13,6 +13,7 @@ use std::path::Path;
 
 pub use applied::Applied;
 pub use control_plane::learn_origins;
+pub use kubelet::changes_that_need_a_drain;
 use nodeagent_proto::{Context, Difference, Disruption, Drift, Problem, Result, Unit, Wanted};
 pub(crate) use registries::is_ours as is_our_registry;
 pub use transition::Transition;

@@ -9,7 +9,7 @@ use crate::{
     etcd::{backup_key, backups::Series},
     job::{
         draft::Draft,
-        envelope::{Ending, Impact, Steps},
+        envelope::{Ending, Steps},
         host_facts::HostFacts,
         steps::{backup::CopyBackup, host::Snapshot, operate::Operate},
     },
@@ -52,6 +52,7 @@ impl Upgrade {
         let request = OperationRequest {
             ignore_findings: ignore_findings.clone(),
             kubelet_config_conflicts: conflicts,
+            later_versions: draft.context.later_versions(),
             ..prepare(&upgrade).into()
         };
         let on_host = draft.agent()?.plan(&request).await?;
@@ -95,7 +96,7 @@ impl Upgrade {
             format!("Check etcd's quorum, run kubeadm upgrade, install kubelet {exact}, wait for the apiserver");
         let replace = Intent::UpgradeControlPlane { upgrade, overrides: self.overrides.clone() };
         steps.then_drain().operate(Operate::new("replace", summary, Effect::Destroys, replace));
-        steps.impact = Impact::Drains;
+        steps.impact = self.sparing.impact(draft, (running.min(from), to), &facts).await?;
         Ok(steps)
     }
 }

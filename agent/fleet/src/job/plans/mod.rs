@@ -13,6 +13,7 @@ mod revert;
 mod roll;
 mod rollback;
 pub(crate) mod snapshot;
+mod sparing;
 mod upgrade;
 pub(super) mod upkeep;
 
@@ -32,6 +33,7 @@ pub use restart::Restart;
 pub use revert::Revert;
 pub use roll::Roll;
 pub use rollback::Rollback;
+pub use sparing::Sparing;
 pub use upgrade::{Goal, Upgrade};
 pub use upkeep::{Patch, Upkeep};
 

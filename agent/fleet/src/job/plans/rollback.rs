@@ -3,15 +3,21 @@
 use nodeagent_proto::{Code, Effect, Intent, Problem, Result};
 use serde::{Deserialize, Serialize};
 
-use super::upgrade::Upgrade;
-use crate::job::{
-    draft::Draft,
-    envelope::{Ending, Impact, Steps},
-    family::Family,
-    host_facts::{HostFacts, is_reset_and_idle},
-    kind::Kind,
-    record::Record,
-    steps::host::{Replace, RestoreHost},
+use super::{sparing, upgrade::Upgrade};
+use crate::{
+    cluster::marks,
+    job::{
+        draft::Draft,
+        envelope::{Ending, Impact, Steps},
+        family::Family,
+        host_facts::{HostFacts, is_reset_and_idle},
+        kind::Kind,
+        record::Record,
+        steps::{
+            host::{Replace, RestoreHost},
+            under_pods::Mark,
+        },
+    },
 };
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -87,7 +93,12 @@ impl Kind for Rollback {
         let was_replaced = |earlier: &Record| {
             Self::of(earlier).is_some() || earlier.facts.follows_failure || earlier.has_begun::<Replace>()
         };
+        // The job that failed has left the pods there, and a kubelet that it broke could not end them.
+        let has_kept_pods = earlier.is_some()
+            && !marks::is_hidden(&draft.node)
+            && (marks::has(&draft.node) || earlier.as_ref().is_some_and(Record::has_begun::<Mark>));
         let mut steps = Steps::new(match restarts_kubelet {
+            true if has_kept_pods => sparing::under_pods(draft, version).await?,
             true => Impact::Drains,
             false if earlier.as_ref().is_some_and(was_replaced) => Impact::TouchesNetwork,
             false => Impact::None,

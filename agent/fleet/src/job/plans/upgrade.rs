@@ -11,7 +11,11 @@ use nodeagent_proto::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{snapshot::plan_snapshot, upkeep::Upkeep};
+use super::{
+    snapshot::plan_snapshot,
+    sparing::{self, Sparing},
+    upkeep::Upkeep,
+};
 use crate::{
     cluster::{nodes, token},
     job::{
@@ -72,6 +76,8 @@ pub struct Upgrade {
     pub ignore_findings: Vec<String>,
     #[serde(default)]
     pub overrides: Overrides,
+    #[serde(default, skip_serializing_if = "Sparing::is_never")]
+    pub sparing: Sparing,
     /// What shares its drain.
     #[serde(default, skip_serializing_if = "Upkeep::is_empty")]
     pub upkeep: Upkeep,
@@ -99,6 +105,7 @@ impl Upgrade {
             again: false,
             ignore_findings: Vec::new(),
             overrides: Overrides::default(),
+            sparing: Sparing::Never,
             upkeep: Upkeep::default(),
         }
     }
@@ -147,6 +154,7 @@ impl Upgrade {
             ignore_findings: self.ignore_findings.clone(),
             ignore_preflight_errors: ignored_checks.clone(),
             kubelet_config_conflicts: self.kubelet_config_conflicts,
+            later_versions: draft.context.later_versions(),
             ..Intent::PrepareUpgrade { upgrade: upgrade.clone(), strategy, discovery: Some(discovery.clone()) }.into()
         };
         let on_host = draft.agent()?.plan(&request).await?;
@@ -168,7 +176,10 @@ impl Upgrade {
         skew::remark(draft.plan(), from, to, apiserver);
         draft.take_remarks(&on_host);
 
-        steps.impact = if is_rejoin { Impact::StopsPods } else { Impact::Drains };
+        steps.impact = self.sparing.impact(draft, (from, to), &facts).await?;
+        if is_rejoin {
+            steps.impact = Impact::StopsPods;
+        }
         steps.may_be_sick = self.again || goal.clean_network || facts.has_stale_network;
         if self.no_snapshot {
             draft.plan().warnings.push("No etcd snapshot is taken".into());
@@ -222,10 +233,18 @@ impl Kind for Upgrade {
     }
 
     fn command(&self, node: &str) -> String {
-        format!("upgrade {node} {}{}", self.goal, self.upkeep.flags(true))
+        let no_drain = if self.sparing == Sparing::OrRefuse { " --no-drain" } else { "" };
+        format!("upgrade {node} {}{no_drain}{}", self.goal, self.upkeep.flags(true))
     }
 
     async fn plan(&self, draft: &mut Draft) -> Result<Steps> {
+        let Goal { strategy, recreate_node, clean_network, .. } = self.goal;
+        if self.sparing == Sparing::OrRefuse && (strategy == Some(Strategy::Rejoin) || recreate_node || clean_network) {
+            return Err(Problem::invalid(
+                "a rejoin stops every pod, so it needs a drain",
+                "leave out --no-drain, or the rejoin",
+            ));
+        }
         if let Some(distribution) = nodes::distribution(&draft.node) {
             let detail = format!("{} runs {distribution}, and this is for kubeadm nodes", draft.name);
             return Err(Problem::blocked(detail, "upgrade it through Rancher, or with its own installer"));
@@ -261,6 +280,9 @@ impl Kind for Upgrade {
         };
         let is_upgraded = steps.impact > Impact::None;
         let more = on_heap(|| self.upkeep.plan(draft, &mut steps)).await?.join(", ");
+        if let (Impact::ReplacesKubelet, Ending::At(to)) = (steps.impact, &steps.ending) {
+            sparing::remark(draft, *to).await?;
+        }
         if !more.is_empty() {
             let own = if is_upgraded { format!("{};", draft.record.plan.title) } else { format!("{}:", draft.name) };
             draft.record.plan.title = format!("{own} {more}");
@@ -279,10 +301,18 @@ impl Kind for Upgrade {
         };
         let with_upkeep =
             example((Strategy::InPlace, false)).map(|it| Self { upkeep: super::maintain::example(true), ..it });
+        let with_no_drain = example((Strategy::InPlace, false)).and_then(|it| {
+            Some(Self {
+                goal: Goal { version: "1.31.9".parse().ok()?, ..it.goal.clone() },
+                sparing: Sparing::OrRefuse,
+                ..it
+            })
+        });
         [(Strategy::InPlace, false), (Strategy::Rejoin, false), (Strategy::Rejoin, true)]
             .into_iter()
             .filter_map(example)
             .chain(with_upkeep)
+            .chain(with_no_drain)
             .collect()
     }
 

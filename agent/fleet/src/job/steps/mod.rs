@@ -16,6 +16,7 @@ pub mod refresh;
 pub mod runs;
 pub mod static_pods;
 pub mod token;
+pub mod under_pods;
 pub mod verify;
 
 use std::time::Duration;
@@ -42,6 +43,9 @@ actions!(JobContext:
     refresh::Refresh,
     token::DeleteToken,
     token::MintToken,
+    under_pods::CheckPods,
+    under_pods::Mark,
+    under_pods::Unmark,
     verify::Verify,
 );
 

@@ -9,7 +9,7 @@ use nodeagent_proto::{Code, DeedKind, Effect, Problem, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{CALLS, DONE};
+use super::{CALLS, DONE, under_pods::Mark};
 use crate::{
     cluster::{cordon, marks, nodes, pods::full_name},
     deeds,
@@ -41,12 +41,10 @@ impl JobContext {
         }
         let mark = mark::write(&record);
         let patch = |node: &Node| cordon::taking_out(node, &self.claim.rollout, Some(&mark));
-        if patch(&node).is_some() {
-            cordon::edit(&cluster, &self.node, patch).await?;
-            let marked = essentials(&nodes::get(&cluster, &self.node).await?);
-            if marked.uid() == node.uid() {
-                self.record.amend(|record| record.node = marked).await;
-            }
+        let _nobody_counts_on_it = self.budget.cover.until_free_to_empty(&self.node).await;
+        let marked = cordon::edit_from(&cluster, node.clone(), |node| Ok(patch(node))).await?;
+        if let Some(marked) = marked.filter(|marked| marked.uid() == node.uid()) {
+            self.record.amend(|record| record.node = essentials(&marked)).await;
         }
         Ok(!marks::has(&node))
     }
@@ -66,6 +64,9 @@ impl JobContext {
     /// Before a host operation that disrupts. The job's drain may have been days ago.
     pub(super) async fn drain_unless_begun(&self, step: &str, notes: &Notes) -> Result<(), Stop> {
         let progress = self.record.get().await.progress();
+        if Mark::is_stale(&progress) && !self.has_begun_on_node(step, notes).await? {
+            return on_heap(|| self.mark_once_covered(notes)).await.map(drop).map_err(untouched);
+        }
         if !progress.is_finished(Drain::NAME) || self.has_begun_on_node(step, notes).await? {
             return Ok(());
         }
@@ -90,17 +91,28 @@ impl JobContext {
         Ok(())
     }
 
+    /// Says whether it did.
+    pub(super) async fn put_back_if_verified(&self) -> Result<bool, Stop> {
+        let facts = self.record.get().await.facts;
+        self.check_machine_if_it_answers().await?;
+        // An undo that verified nothing leaves a Node that was made anew to the job's end, which does.
+        let is_verified = !facts.node_was_replaced || facts.node_is_verified;
+        // The node is well, so a Machine that is out of reach is no reason to undo anything.
+        let unshielded =
+            |problem: Problem| if problem.code == Code::Blocked { Stop::Interrupted(problem) } else { problem.into() };
+        Ok(is_verified && self.put_back().await.map_err(unshielded)?)
+    }
+
     /// Says whether it did. A Node that is not the one in the record has not been verified, and stays as it is.
     async fn put_back(&self) -> Result<bool> {
         let live = self.cluster.get::<Node>(&self.cluster.all(), &self.node).await?;
         let Record { node: saved, facts, .. } = self.record.get().await;
-        if live.is_none_or(|live| live.uid() != saved.uid()) {
-            return Ok(false);
-        }
+        let Some(live) = live.filter(|live| live.uid() == saved.uid()) else { return Ok(false) };
         if let Some(machine) = &facts.shielded_machine {
             shield::lower(&self.cluster, machine).await?;
         }
-        cordon::put_back(&self.cluster, &self.node, &self.claim.rollout).await.map(|_| true)
+        let patch = |node: &Node| Ok(cordon::putting_back(node, &self.claim.rollout));
+        cordon::edit_from(&self.cluster, live, patch).await.map(|_| true)
     }
 }
 
@@ -226,13 +238,7 @@ impl Action for Uncordon {
 
     async fn run(&self, context: &JobContext, notes: &Notes) -> StepResult {
         let record = context.record.get().await;
-        context.check_machine_if_it_answers().await?;
-        // An undo that verified nothing leaves a Node that was made anew to the job's end, which does.
-        let is_verified = !record.facts.node_was_replaced || record.facts.node_is_verified;
-        // The node is well, so a Machine that is out of reach is no reason to undo anything.
-        let unshielded =
-            |problem: Problem| if problem.code == Code::Blocked { Stop::Interrupted(problem) } else { problem.into() };
-        if !is_verified || !context.put_back().await.map_err(unshielded)? {
+        if !context.put_back_if_verified().await? {
             return DONE;
         }
         deeds::tell(&context.agent, DeedKind::Uncordon, &context.node, &format!("after: {}", record.plan.title)).await;

@@ -9,7 +9,7 @@ use nodeagent_proto::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{HOST_DEADLINE, node::Drain, on_host::verdict};
+use super::{HOST_DEADLINE, node::Drain, on_host::verdict, under_pods::Mark};
 use crate::job::context::JobContext;
 
 /// A working node, after which a new one is set up.
@@ -96,7 +96,8 @@ impl Action for Operate {
             }
         };
         let outcome = attempt.await;
-        let first_own = record.plan.steps.iter().skip_while(|step| step.id != Drain::NAME).nth(1);
+        let first_own =
+            record.plan.steps.iter().skip_while(|step| ![Drain::NAME, Mark::NAME].contains(&&*step.id)).nth(1);
         if matches!(outcome, Err(Stop::Refused(_))) && first_own.is_some_and(|step| step.id == self.name) {
             context.put_back_untouched().await?;
         }

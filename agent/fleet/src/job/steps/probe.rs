@@ -43,6 +43,10 @@ pub enum Probed {
     NoRoom(Problem),
 }
 
+pub fn is_probe(pod: &Pod) -> bool {
+    pod.labels().contains_key(LABEL) && pod.metadata.namespace.as_deref() == Some(NAMESPACE)
+}
+
 fn not_admitted(refusal: &Refusal) -> Problem {
     Problem::blocked(
         format!("the cluster does not admit the probe pod: {}", refusal.message),
@@ -176,12 +180,13 @@ impl Probe {
 
     /// Also those that an interrupted driver left.
     pub(super) async fn remove_all(context: &JobContext) -> Result<()> {
+        let filter = ListParams::default().labels(LABEL).fields(&format!("spec.nodeName={}", context.node));
+        Self::remove_among(context, &context.cluster.list(&context.cluster.within(NAMESPACE), filter).await?).await
+    }
+
+    pub(super) async fn remove_among(context: &JobContext, pods: &[Pod]) -> Result<()> {
         let (api, now) = (context.cluster.within::<Pod>(NAMESPACE), DeleteParams::default().grace_period(0));
-        for pod in context
-            .cluster
-            .list(&api, ListParams::default().labels(LABEL).fields(&format!("spec.nodeName={}", context.node)))
-            .await?
-        {
+        for pod in pods.iter().filter(|pod| is_probe(pod)) {
             let name = pod.name_any();
             context.cluster.ensure("deleting the probe pod", &[404], || api.delete(&name, &now)).await?;
         }

@@ -185,10 +185,14 @@ impl Verify {
                 }
             };
             let problem = match found {
-                Ok((Probed::Reached, None)) => return Ok(Verdict::Verified),
+                Ok((Probed::Reached, None)) => {
+                    Probe::remove_among(context, &on_node).await?;
+                    return Ok(Verdict::Verified);
+                }
                 Ok((Probed::Reached, Some(why))) => {
                     if lacking_since.get_or_insert_with(Instant::now).elapsed() > GRACE.min(limit / 4) {
                         notes.say(format!("this is not held against the node: {why}"));
+                        Probe::remove_among(context, &on_node).await?;
                         return Ok(Verdict::Verified);
                     }
                     trying_since = Instant::now();
@@ -236,7 +240,7 @@ impl Verify {
         if matches!(verdict, Ok(Verdict::Verified)) {
             context.record.amend(|record| record.facts.node_is_verified = true).await;
         }
-        if self.probe.is_some() && !matches!(verdict, Err(Stop::Interrupted(_))) {
+        if self.probe.is_some() && !matches!(verdict, Ok(Verdict::Verified) | Err(Stop::Interrupted(_))) {
             let removed = Probe::remove_all(context).await;
             return verdict.and_then(|verdict| Ok(removed.map(|()| verdict)?));
         }

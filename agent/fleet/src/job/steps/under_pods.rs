@@ -1,0 +1,305 @@
+//! What stands in for the cordon and the drain where a kubelet is replaced under running pods. There is no cordon, since
+//! operators of databases and storage move their pods when they see one.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::api::core::v1::{Node, Pod};
+use kube::{ResourceExt, runtime::watcher};
+use nodeagent_engine::{Action, Notes, StepResult, on_heap};
+use nodeagent_proto::{Code, Effect, Problem, Progress, Result, Unit};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::{CALLS, DONE, node::untouched, probe::is_probe, verify::Verify};
+use crate::{
+    cluster::{
+        cordon, marks, nodes,
+        pods::{full_name, is_live, is_mirror, is_ready, phase},
+        watch::Watch,
+    },
+    job::{
+        context::JobContext,
+        cover::{self, Exposed},
+        mark,
+        record::Produces,
+    },
+};
+
+const POLL: Duration = Duration::from_millis(500);
+/// For a kubelet to report on its first pod, and then on each further one at its default 50 requests a second.
+const REPORTING: (Duration, Duration) = (Duration::from_secs(3), Duration::from_millis(50));
+
+/// Those that a patch leaves running.
+pub fn staying(pods: &[Pod]) -> impl Iterator<Item = &Pod> {
+    pods.iter().filter(|pod| is_live(pod) && phase(pod) == "Running" && !is_mirror(pod) && !is_probe(pod))
+}
+
+impl JobContext {
+    /// The nodes that cover for this one, or else what keeps it from going.
+    async fn find_cover(&self, exposed: &[Exposed]) -> Result<Result<BTreeSet<String>, String>> {
+        let (mut chosen, mut busy) = (BTreeSet::new(), BTreeSet::new());
+        for Exposed { service, is_local, elsewhere } in exposed {
+            if *is_local {
+                return Ok(Err(format!("Service {service} sends requests only to a node's own pods")));
+            }
+            for other in elsewhere {
+                if elsewhere.is_disjoint(&chosen) && !busy.contains(other) {
+                    let node = self.cluster.get::<Node>(&self.cluster.all(), other).await?;
+                    let is_calm = node.is_some_and(|node| nodes::is_ready(&node) && !marks::has(&node));
+                    if is_calm { &mut chosen } else { &mut busy }.insert(other.clone());
+                }
+            }
+            if elsewhere.is_disjoint(&chosen) {
+                let but =
+                    elsewhere.first().map(|other| format!(" but on nodes that are down or in a job, such as {other}"));
+                return Ok(Err(format!("Service {service} has no other ready endpoint{}", but.unwrap_or_default())));
+            }
+        }
+        Ok(Ok(chosen))
+    }
+
+    /// Marks the node as soon as every Service can do without it for a moment. Returns its pods.
+    pub(super) async fn mark_once_covered(&self, notes: &Notes) -> Result<Vec<Pod>> {
+        let node = on_heap(|| self.restore_node(notes)).await?;
+        let cluster = self.budget.take_for(&self.cluster, &node, notes).await?;
+        let (record, started) = (self.record.get().await, Instant::now());
+        let may_lapse = record.step::<Verify>().is_none_or(|verify| cover::forgets_readiness(verify.version));
+        // Pods that a dead kubelet left Ready gain nothing by waiting.
+        let is_reporting = self.host(notes).await?.service(Unit::Kubelet).is_some_and(|kubelet| kubelet.running);
+        loop {
+            let choosing = self.budget.cover.begin_choosing().await;
+            let pods = nodes::pods(&cluster, &self.node).await?;
+            let exposed =
+                cover::exposed(&cluster, &self.node, if may_lapse && is_reporting { &pods } else { &[] }).await?;
+            let why = match self.find_cover(&exposed).await? {
+                Ok(others) => {
+                    let note = mark::write(&record);
+                    cordon::edit_from(&cluster, node, |node| Ok(marks::noting(node, &note))).await?;
+                    self.budget.cover.count_on(&self.node, others);
+                    return Ok(pods);
+                }
+                Err(why) => why,
+            };
+            drop(choosing);
+            if started.elapsed() > self.options.drain.limit() {
+                return Err(Problem::blocked(
+                    format!("its kubelet cannot restart under its pods: {why}"),
+                    "give the Service an endpoint elsewhere, or run the same command, which drains where it must",
+                ));
+            }
+            notes.say(format!("waiting: {why}"));
+            sleep(POLL).await;
+        }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Mark {}
+
+/// A pod as it was before the kubelet restarted.
+#[derive(Serialize, Deserialize)]
+pub struct Running {
+    /// The beginnings of their ids.
+    containers: Vec<String>,
+    was_serving: bool,
+    may_lapse: bool,
+}
+
+impl Produces for Mark {
+    /// By uid.
+    type Output = BTreeMap<String, Running>;
+}
+
+impl Mark {
+    /// Whether it was so long ago that other nodes may no longer cover for this one.
+    pub(super) fn is_stale(progress: &Progress) -> bool {
+        let ended = progress.step(Self::NAME).and_then(|step| step.ended).filter(|_| progress.problem.is_none());
+        ended.is_some_and(|at| Timestamp::now().duration_since(at).abs() > SignedDuration::from_secs(2))
+    }
+}
+
+impl Action for Mark {
+    type Context = JobContext;
+    const NAME: &'static str = "mark";
+
+    fn summary(&self) -> String {
+        "Mark the node, once each of its Services has an endpoint elsewhere".into()
+    }
+
+    fn effect(&self) -> Effect {
+        Effect::Changes
+    }
+
+    /// The drain's timeout bounds its wait.
+    fn deadline(&self) -> Duration {
+        Duration::from_secs(365 * 24 * 3600)
+    }
+
+    async fn run(&self, context: &JobContext, notes: &Notes) -> StepResult {
+        let pods = context.mark_once_covered(notes).await.map_err(untouched)?;
+        let describe = |pod: &Pod| {
+            let statuses = pod.status.iter().flat_map(|status| status.container_statuses.iter().flatten());
+            let ids = statuses
+                .filter_map(|it| Some(it.container_id.as_ref()?.rsplit_once('/')?.1.chars().take(12).collect()));
+            let running =
+                Running { containers: ids.collect(), was_serving: is_ready(pod), may_lapse: cover::would_lapse(pod) };
+            (pod.uid().unwrap_or_default(), running)
+        };
+        Ok(json!(staying(&pods).map(describe).collect::<BTreeMap<_, _>>()))
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct CheckPods {
+    pub seconds: u64,
+}
+
+/// Each is `NAMESPACE/NAME`.
+#[derive(Serialize, Deserialize)]
+pub struct Outlived {
+    /// With the containers that they had before.
+    pub predating: Vec<String>,
+    pub restarted: Vec<String>,
+}
+
+impl Produces for CheckPods {
+    type Output = Outlived;
+}
+
+impl Outlived {
+    pub fn lines(&self) -> Vec<String> {
+        let lists = [
+            ("These pods predate the patch", &self.predating),
+            ("These pods had a container restart", &self.restarted),
+        ];
+        lists
+            .iter()
+            .filter(|(_, pods)| !pods.is_empty())
+            .map(|(what, pods)| format!("{what}: {}", pods.join(", ")))
+            .collect()
+    }
+}
+
+/// By the node's clock.
+fn ready_since(pod: &Pod) -> Option<Timestamp> {
+    let mut conditions = pod.status.as_ref()?.conditions.iter().flatten();
+    Some(conditions.find(|it| it.type_ == "Ready")?.last_transition_time.as_ref()?.0)
+}
+
+impl CheckPods {
+    /// Returns those of `before` that are still there, once all that served do again. A pod's Ready may be the word of the
+    /// kubelet before, so it counts only if it is newer than this one, or this one has had time to take it back.
+    async fn wait(&self, context: &JobContext, before: &BTreeMap<String, Running>, notes: &Notes) -> Result<Vec<Pod>> {
+        let record = context.record.get().await;
+        let verified = record.progress().step(Verify::NAME).map_or_else(Timestamp::now, |step| step.started);
+        let reporting = REPORTING.0 + REPORTING.1 * u32::try_from(before.len()).unwrap_or(0);
+        let forgets = record.step::<Verify>().is_none_or(|verify| cover::forgets_readiness(verify.version));
+        let kubelet_started = context.host(notes).await?.service(Unit::Kubelet).and_then(|kubelet| kubelet.since);
+        let only_own = watcher::Config::default().fields(&format!("spec.nodeName={}", context.node));
+        let (mut watch, mut started) = (Watch::<Pod>::new(context.cluster.all(), only_own), Instant::now());
+        loop {
+            let _ = timeout(POLL / 5, watch.changed()).await;
+            if !watch.has_listed || watch.failure.is_some() {
+                // It waits out an outage, which is not held against the node.
+                nodes::get(&context.cluster, &context.node).await?;
+                started = Instant::now();
+                let _ = timeout(POLL * 4, watch.changed()).await;
+                watch.failure = None;
+                continue;
+            }
+            let has_reported = !forgets || Timestamp::now().duration_since(verified).unsigned_abs() > reporting;
+            let known = |pod: &Pod| {
+                before.get(pod.metadata.uid.as_ref()?).filter(|_| pod.metadata.deletion_timestamp.is_none())
+            };
+            let is_awaited = |pod: &&Pod| {
+                let is_fresh = ready_since(pod)
+                    .zip(kubelet_started)
+                    .is_some_and(|(at, start)| at.as_second() >= start.as_second());
+                known(pod).is_some_and(|it| {
+                    it.was_serving && is_live(pod) && !(is_ready(pod) && (!it.may_lapse || is_fresh || has_reported))
+                })
+            };
+            let Some(awaited) = watch.objects().find(is_awaited) else {
+                return Ok(watch.objects().filter(|pod| known(pod).is_some()).cloned().collect());
+            };
+            if started.elapsed().as_secs() > self.seconds {
+                let detail = format!("{} served before, and is not ready under the new kubelet", full_name(awaited));
+                return Err(Problem::new(Code::Timeout, detail).remedy("see its events with `kubectl describe pod`"));
+            }
+            notes.say(format!("waiting for {} to be ready", full_name(awaited)));
+        }
+    }
+}
+
+impl Action for CheckPods {
+    type Context = JobContext;
+    const NAME: &'static str = "check-pods";
+
+    fn summary(&self) -> String {
+        "Verify that its pods are ready again, in the containers that they had".into()
+    }
+
+    fn effect(&self) -> Effect {
+        Effect::None
+    }
+
+    fn deadline(&self) -> Duration {
+        CALLS + Duration::from_secs(self.seconds)
+    }
+
+    async fn run(&self, context: &JobContext, notes: &Notes) -> StepResult {
+        let before = Mark::output(&context.record.get().await.progress()).unwrap_or_default();
+        let pods = self.wait(context, &before, notes).await?;
+        let running = context.agent.running_containers().await?;
+        let was = |pod: &Pod| pod.metadata.uid.as_ref().and_then(|uid| before.get(uid));
+        let has_lasted = |pod: &&Pod| {
+            was(pod).is_some_and(|it| it.containers.iter().all(|old| running.iter().any(|id| id.starts_with(old))))
+        };
+        // A Job's pod ends by itself, and one that did not serve may be crashing by itself.
+        let is_meant_to_last = |pod: &&Pod| {
+            pod.spec.as_ref().and_then(|spec| spec.restart_policy.as_deref()).is_none_or(|policy| policy == "Always")
+                && was(pod).is_some_and(|it| it.was_serving)
+        };
+        let outlived = Outlived {
+            predating: pods.iter().filter(has_lasted).map(full_name).collect(),
+            restarted: pods.iter().filter(is_meant_to_last).filter(|pod| !has_lasted(pod)).map(full_name).collect(),
+        };
+        // One may have crashed by chance. So many are the kubelet's doing, and no further node must get it.
+        if outlived.restarted.len() > outlived.predating.len().max(1) {
+            let detail =
+                format!("most of its pods have restarted under the new kubelet: {}", outlived.restarted.join(", "));
+            return Err(Problem::failed(detail).remedy("take this version with a drain").into());
+        }
+        Ok(json!(outlived))
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Unmark {}
+
+impl Action for Unmark {
+    type Context = JobContext;
+    const NAME: &'static str = "unmark";
+
+    fn summary(&self) -> String {
+        "Take our mark off the node".into()
+    }
+
+    fn effect(&self) -> Effect {
+        Effect::Changes
+    }
+
+    fn deadline(&self) -> Duration {
+        CALLS
+    }
+
+    async fn run(&self, context: &JobContext, _: &Notes) -> StepResult {
+        context.put_back_if_verified().await?;
+        DONE
+    }
+}

@@ -1,0 +1,123 @@
+//! Upgrades over several minors. The control plane begins at 1.32.3, and the workers at 1.31.4.
+
+use nodeagent_fleet::{
+    job::{
+        JobSpec,
+        plans::{Goal, Upgrade},
+    },
+    rollout::{self, Local, Pace, Planned, Request, Selection},
+};
+use nodeagent_proto::{Result, Strategy};
+use serde_json::json;
+
+use crate::{
+    controller_world::World,
+    fleet::{Fleet, drive, kill, upgrade},
+    job_world::run_as_the_cli,
+};
+
+async fn plan(fleet: &Fleet, selection: Selection, version: &str, strategy: Option<Strategy>) -> Result<Planned> {
+    let goal = Goal { version: version.parse().unwrap(), strategy, recreate_node: false, clean_network: false };
+    let work = JobSpec { kind: Upgrade { no_snapshot: true, ..Upgrade::to(goal) }.into(), ..upgrade() };
+    let request = Request { selection, work, pace: Pace::default(), local: Local::default() };
+    Box::pin(rollout::plan(&fleet.cluster, &fleet.agents, request)).await
+}
+
+/// Each kubelet's versions, in the order in which the cluster saw them.
+fn history(fleet: &Fleet) -> String {
+    let mut seen = Vec::new();
+    for node in fleet.objects.history("nodes") {
+        let entry =
+            format!("{} {}", node["metadata"]["name"], node["status"]["nodeInfo"]["kubeletVersion"]).replace('"', "");
+        seen.extend((!seen.contains(&entry)).then_some(entry));
+    }
+    seen.retain(|entry| !["v1.31.4", "v1.32.3", "null"].iter().any(|old| entry.ends_with(old)));
+    seen.join(", ")
+}
+
+#[test]
+fn workers_are_drained_once_wherever_the_driver_dies() {
+    run_as_the_cli(async || {
+        for cue in [
+            "never",
+            "Verify a fresh heartbeat at 1.33.4",
+            "stops at 1.33.4 is there",
+            "downloading",
+            "Download 1.34.3",
+            "Reset the node",
+        ] {
+            let fleet = Fleet::of(2).await;
+            let planned = plan(&fleet, Selection::All, "1.34", None).await.unwrap();
+            assert_eq!(planned.whole.title, "upgrade to 1.34.3 by way of 1.33.4, on all nodes");
+            assert!(planned.rollout.targets[0].work.ends_with("to 1.33.4, then to 1.34.3"));
+            let id = planned.rollout.header.id.clone();
+            if kill(planned, move |said| said.contains(cue)).await {
+                fleet
+                    .objects
+                    .all("leases")
+                    .iter()
+                    .for_each(|it| fleet.objects.delete("leases", it["metadata"]["name"].as_str().unwrap()));
+                let rest = plan(&fleet, Selection::All, "1.34", None).await.unwrap();
+                assert_eq!(rest.rollout.header.id, id);
+                drive(rest, |_| false, async |_| ()).await.unwrap().outcome().unwrap();
+            } else {
+                assert_eq!(cue, "never");
+            }
+            assert_eq!(history(&fleet), "cp v1.33.4, cp v1.34.3, w1 v1.34.3, w2 v1.34.3", "{cue}");
+            assert_eq!(["cp", "w1", "w2"].map(|node| fleet.cordons(node)), [2, 1, 1], "{cue}");
+        }
+    });
+}
+
+#[test]
+fn a_worker_stops_only_where_it_would_fall_too_far_behind() {
+    run_as_the_cli(async || {
+        let fleet = Fleet::of(2).await;
+        let run = async |selection, version| {
+            drive(plan(&fleet, selection, version, None).await.unwrap(), |_| false, async |_| ())
+                .await
+                .unwrap()
+                .outcome()
+                .unwrap()
+        };
+        run(Selection::Names(vec!["w2".into()]), "1.32.3").await;
+        let without_w1 = plan(&fleet, Selection::Names(vec!["cp".into(), "w2".into()]), "1.35", None).await.unwrap();
+        assert!(without_w1.check_runnable().unwrap_err().1.detail.ends_with("three minors behind 1.35.1: w1"));
+        run(Selection::All, "1.35").await;
+        assert_eq!(history(&fleet), "cp v1.33.4, cp v1.34.3, w1 v1.34.3, cp v1.35.1, w1 v1.35.1, w2 v1.35.1");
+    });
+}
+
+#[test]
+fn what_would_fail_at_the_last_stop_is_refused_before_the_first() {
+    run_as_the_cli(async || {
+        let fleet = Fleet::of(1).await;
+        let blocker = async |version| {
+            let planned = plan(&fleet, Selection::All, version, None).await.unwrap();
+            planned.check_runnable().err().map(|(_, problem)| problem.detail).unwrap_or_default()
+        };
+        let in_place = plan(&fleet, Selection::All, "1.34", Some(Strategy::InPlace)).await.err().unwrap();
+        assert!(in_place.remedy.unwrap().contains("--strategy auto"));
+        assert!(blocker("1.34.99").await.contains("not offered"));
+        let config = |runtime| json!({"metadata": {"name": "kubeadm-config"}, "data": {"apiServer": {"extraArgs": {"runtime-config": runtime}}}});
+        fleet.objects.apply("configmaps", config("networking.k8s.io/v1alpha1=true"));
+        assert_eq!(blocker("1.33").await, "");
+        assert!(blocker("1.34").await.contains("kube-apiserver 1.34 would not start"));
+        assert_eq!(history(&fleet), "");
+    });
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_policy_that_may_rejoin_takes_the_path_too_with_one_pool_or_two() {
+    let workers = json!([{"name": "workers", "selector": {"matchLabels": {"zone": "1"}}}]);
+    for (pools, phases) in [(json!([]), "Succeeded"), (workers, "Succeeded Succeeded")] {
+        let mut world = World::of(1, "").await;
+        world.may_rejoin = true;
+        world.fleet.agents.identity.backup_key = nodeagent_pki::Recipient::load(&crate::backups::fixture("")).unwrap();
+        world.restart().await;
+        world.declare(json!({"kubernetes": {"version": "1.34"}, "pools": pools}));
+        world.settle().await;
+        assert_eq!(history(&world.fleet), "cp v1.33.4, cp v1.34.3, w1 v1.34.3", "{}", world.condition("Stalled"));
+        assert_eq!((&*world.phases(), world.cordons("w1")), (phases, 1));
+    }
+}

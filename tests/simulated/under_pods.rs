@@ -1,0 +1,119 @@
+//! Patches that replace the kubelet under running pods.
+
+use std::collections::BTreeSet;
+
+use nodeagent_fleet::{
+    job::{
+        JobSpec,
+        plans::{Goal, Sparing, Upgrade},
+    },
+    rollout::{Local, Pace},
+};
+use nodeagent_proto::Strategy;
+use serde_json::{Value, json};
+
+use crate::{
+    controller_world::World,
+    fleet::{Fleet, pace, stages, upgrade},
+    job_world::run_as_the_cli,
+};
+
+fn no_drain(version: &str) -> JobSpec {
+    let goal = Goal {
+        version: version.parse().unwrap(),
+        strategy: Some(Strategy::InPlace),
+        recreate_node: false,
+        clean_network: false,
+    };
+    let mut spec = JobSpec { kind: Upgrade { sparing: Sparing::OrRefuse, ..Upgrade::to(goal) }.into(), ..upgrade() };
+    spec.disruption.drain.timeout_seconds = 60;
+    spec
+}
+
+/// A Service with one probed pod on each of these nodes.
+fn serve(fleet: &Fleet, name: &str, spec: Value, nodes: &[&str]) {
+    let mut endpoints = Vec::new();
+    for node in nodes {
+        let (pod, container) = (format!("{name}-{node}"), json!({"name": "it", "readinessProbe": {}}));
+        let metadata = json!({"name": pod, "namespace": "default"});
+        fleet
+            .objects
+            .apply("pods", json!({"metadata": metadata, "spec": {"nodeName": node, "containers": [container]}}));
+        endpoints.push(json!({"addresses": [], "nodeName": node, "targetRef": {"name": pod}}));
+    }
+    let metadata = json!({"name": name, "namespace": "default", "labels": {"kubernetes.io/service-name": name}});
+    fleet.objects.apply("services", json!({"metadata": metadata, "spec": spec}));
+    fleet.objects.apply("endpointslices", json!({"metadata": metadata, "addressType": "IPv4", "endpoints": endpoints}));
+}
+
+/// The sets of nodes that jobs had at one time.
+fn marked_together(fleet: &Fleet) -> Vec<BTreeSet<String>> {
+    let mut marked = BTreeSet::new();
+    let after = |node: Value| {
+        let name = node["metadata"]["name"].as_str().unwrap().to_owned();
+        marked.remove(&name);
+        marked.extend(node["metadata"]["annotations"]["nodeagent/job"].is_string().then_some(name));
+        marked.clone()
+    };
+    fleet.objects.history("nodes").into_iter().map(after).collect()
+}
+
+#[test]
+fn no_service_has_all_its_nodes_restart_at_once_whatever_the_limit() {
+    run_as_the_cli(async || {
+        let fleet = Fleet::of(4).await;
+        serve(&fleet, "a", json!({}), &["w1", "w2"]);
+        serve(&fleet, "b", json!({}), &["w3", "w4"]);
+        let ended = fleet.run(no_drain("1.31.9"), pace(json!({"max_unavailable": "4"})), Local::default()).await;
+        assert_eq!(stages(&ended), "w1 done, w2 done, w3 done, w4 done");
+        let together = marked_together(&fleet);
+        assert!(together.iter().any(|nodes| nodes.len() == 2), "{together:?}");
+        for pair in [["w1", "w2"], ["w3", "w4"]] {
+            assert!(!together.iter().any(|nodes| pair.iter().all(|node| nodes.contains(*node))), "{together:?}");
+        }
+        assert!(fleet.cordoned_together().is_empty() && together.last().unwrap().is_empty());
+        assert_eq!(fleet.objects.all("pods").len(), 4);
+    });
+}
+
+#[test]
+fn a_node_is_drained_where_a_restart_would_cost_an_endpoint_or_a_pod_and_a_minor_is_refused() {
+    run_as_the_cli(async || {
+        let fleet = Fleet::of(5).await;
+        serve(&fleet, "alone", json!({}), &["w1"]);
+        serve(&fleet, "local", json!({"externalTrafficPolicy": "Local"}), &["w2", "cp"]);
+        serve(&fleet, "moved", json!({}), &["w3", "w5"]);
+        fleet
+            .objects
+            .apply("pods", json!({"metadata": {"name": "moved-w3"}, "spec": {"nodeSelector": {"disk": "gone"}}}));
+        fleet.workers[3].parts().cluster_settings = Some(json!({"cpuManagerPolicy": "static"}));
+        let mut work = no_drain("1.31.9");
+        if let nodeagent_fleet::job::JobKind::Upgrade(upgrade) = &mut work.kind {
+            upgrade.kubelet_config_conflicts = Some(nodeagent_proto::Side::Cluster);
+        }
+        let planned = fleet.plan(work, Pace::default(), Local::default()).await.unwrap();
+        for (node, why) in
+            [("w1", "default/alone"), ("w2", "default/local"), ("w3", "default/moved-w3"), ("w4", "cpuManagerPolicy")]
+        {
+            let plan = &planned.plans[node];
+            assert!(
+                plan.step("drain").is_some()
+                    && plan.warnings.iter().any(|it| it.contains("all the same") && it.contains(why)),
+                "{plan:?}"
+            );
+        }
+        assert!(planned.plans["w5"].step("drain").is_none() && planned.plans["w5"].title.ends_with("with no drain"));
+        let minor = fleet.plan(no_drain("1.32.3"), Pace::default(), Local::default()).await.unwrap();
+        assert!(minor.check_runnable().unwrap_err().1.detail.contains("demands a drain"));
+    });
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_policy_restarts_for_a_patch_and_drains_for_a_minor() {
+    let world = World::of(1, "").await;
+    for (version, cordons) in [("1.32.2", 1), ("1.32.3", 1)] {
+        world.declare(json!({"kubernetes": {"version": version, "patchDisruption": "Restart"}}));
+        world.after("1m").await;
+        assert_eq!((&*world.versions(), world.cordons("w1")), (version, cordons));
+    }
+}
