@@ -113,7 +113,7 @@ async fn a_policy_that_may_rejoin_takes_the_path_too_with_one_pool_or_two() {
     for (pools, phases) in [(json!([]), "Succeeded"), (workers, "Succeeded Succeeded")] {
         let mut world = World::of(1, "").await;
         world.may_rejoin = true;
-        world.fleet.agents.identity.backup_key = nodeagent_pki::Recipient::load(&crate::backups::fixture("")).unwrap();
+        nodeagent_pki::Recipient::generate_in(&world.fleet.control_plane.paths.agent_identity()).unwrap();
         world.restart().await;
         world.declare(json!({"kubernetes": {"version": "1.34"}, "pools": pools}));
         world.settle().await;

@@ -114,6 +114,6 @@ async fn a_policy_restarts_for_a_patch_and_drains_for_a_minor() {
     for (version, cordons) in [("1.32.2", 1), ("1.32.3", 1)] {
         world.declare(json!({"kubernetes": {"version": version, "patchDisruption": "Restart"}}));
         world.after("1m").await;
-        assert_eq!((&*world.versions(), world.cordons("w1")), (version, cordons));
+        assert_eq!((&*world.versions(), world.cordons("w1")), (version, cordons), "{}", world.condition("Stalled"));
     }
 }

@@ -44,18 +44,19 @@ pub async fn list(cluster: &Cluster, selector: Option<&str>) -> Result<Vec<Node>
     }
 }
 
-/// Whether any node is wanted. `selector` may rule out some beforehand. One preview of many nodes lists them once.
+/// One preview lists them once.
+pub(crate) async fn all(cluster: &Cluster) -> Result<Arc<Vec<Node>>> {
+    cluster.once("nodes", async { list(cluster, None).await.map(Arc::new) }).await
+}
+
+/// Whether any node is wanted. `selector` may rule out some beforehand.
 pub(crate) async fn any(
     cluster: &Cluster,
     selector: Option<String>,
     is_wanted: impl FnMut(&Node) -> bool,
 ) -> Result<bool> {
     if cluster.is_remembering() {
-        return Ok(cluster
-            .once("nodes", async { list(cluster, None).await.map(Arc::new) })
-            .await?
-            .iter()
-            .any(is_wanted));
+        return Ok(all(cluster).await?.iter().any(is_wanted));
     }
     let filter = ListParams { label_selector: selector, ..ListParams::default() };
     cluster.has_any(&cluster.all(), filter, is_wanted).await

@@ -399,7 +399,8 @@ impl Planned {
         } else {
             HashSet::new()
         };
-        let all = nodes::list(&self.cluster, None).await?;
+        let cluster = self.cluster.remembering();
+        let all = nodes::all(&cluster).await?;
         let nodes: HashMap<_, _> = all.iter().map(|node| (node.name_any(), Summary::of(node))).collect();
         let marked = all.iter().filter(|node| marks::has(node)).map(ResourceExt::name_any).collect();
         let aim = self.aim(&nodes, &marked).await?;
@@ -407,7 +408,7 @@ impl Planned {
         let mut context = self.context.clone();
         context.rollout.iter_mut().for_each(|rollout| rollout.apiserver = aim.apiserver);
         let shared = Shared {
-            cluster: self.cluster.remembering(),
+            cluster,
             context,
             scope,
             goal: aim.goal,

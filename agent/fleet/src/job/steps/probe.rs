@@ -64,7 +64,7 @@ impl Probe {
         let Some(image) = Some(&self.image).filter(|image| !image.is_empty()).or(own) else { return Ok(None) };
         let labels = json!({LABEL: "true", "app": "nodeagent-probe", "app.kubernetes.io/name": "nodeagent-probe"});
         let mut pod = json!({
-            "metadata": {"name": name, "labels": labels},
+            "metadata": {"name": name, "namespace": NAMESPACE, "labels": labels},
             "spec": {
                 "nodeName": node,
                 "tolerations": [{"operator": "Exists"}],
