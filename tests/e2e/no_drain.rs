@@ -61,20 +61,25 @@ fn a_restarted_kubelet_takes_readiness_only_from_pods_with_a_probe() {
     serve_alone(&lab, "startup", json!({"startupProbe": probe()}));
     let columns = r#"{.metadata.name} {.status.conditions[?(@.type=="Ready")].status}{"\n"}"#;
     let watch = format!(
-        r#"(timeout 20 kubectl get pods --watch-only -o jsonpath='{columns}' || true) | while read -r line; do echo "$EPOCHREALTIME $line"; done &
-           sleep 1; lab on w1 systemctl restart kubelet; wait"#
+        r#"(timeout 30 kubectl get pods --watch-only -o jsonpath='{columns}' || true) | while read -r line; do echo "$EPOCHREALTIME $line"; done &
+           sleep 1; lab on w1 systemctl restart kubelet; echo "$EPOCHREALTIME kubelet -"; wait"#
     );
     let mut lapsed = std::collections::BTreeSet::new();
     for version in ["1.33.4", "1.33.4", "1.33.4", "1.34.3", "1.34.3", "1.34.3"] {
         lab.run(&format!("nodeagent packages pin {version} w1 --yes")).ok();
         let changes = lab.run(&watch).ok();
         let changes: Vec<Vec<_>> = changes.lines().map(|line| line.split(' ').collect()).collect();
+        let restarted: f64 = changes.iter().find(|words| words[1] == "kubelet").unwrap()[0].parse().unwrap();
         for pod in ["unprobed", "readiness", "startup"] {
             let own = changes.iter().filter(|words| words[1] == pod).skip_while(|words| words[2] == "True");
             let times: Vec<_> = own.map(|words| (words[0].parse::<f64>().unwrap(), words[2])).collect();
             let Some((start, _)) = times.first() else { continue };
             let (end, _) = times.iter().find(|(_, status)| *status == "True").unwrap();
-            eprintln!("kubelet {version}: {pod} is unready for {:.2} s", end - start);
+            eprintln!(
+                "kubelet {version}: {pod} is unready for {:.2} s, from {:.2} s after its start",
+                end - start,
+                start - restarted
+            );
             lapsed.insert(pod);
         }
     }

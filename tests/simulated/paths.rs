@@ -8,11 +8,12 @@ use nodeagent_fleet::{
     rollout::{self, Local, Pace, Planned, Request, Selection},
 };
 use nodeagent_proto::{Result, Strategy};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::{
     controller_world::World,
     fleet::{Fleet, drive, kill, upgrade},
+    formats::fixture,
     job_world::run_as_the_cli,
 };
 
@@ -120,4 +121,36 @@ async fn a_policy_that_may_rejoin_takes_the_path_too_with_one_pool_or_two() {
         assert_eq!(history(&world.fleet), "cp v1.33.4, cp v1.34.3, w1 v1.34.3", "{}", world.condition("Stalled"));
         assert_eq!((&*world.phases(), world.cordons("w1")), (phases, 1));
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn of_a_policys_pool_only_the_worker_that_must_stops_on_the_way() {
+    let mut world = World::of(2, "").await;
+    world.may_rejoin = true;
+    nodeagent_pki::Recipient::generate_in(&world.fleet.control_plane.paths.agent_identity()).unwrap();
+    world.restart().await;
+    let ahead = plan(&world.fleet, Selection::Names(vec!["w2".into()]), "1.32.3", None).await.unwrap();
+    Box::pin(drive(ahead, |_| false, async |_| ())).await.unwrap();
+    let workers = json!({"matchExpressions": [{"key": "zone", "operator": "Exists"}]});
+    world.declare(json!({"kubernetes": {"version": "1.35"}, "pools": [{"name": "workers", "selector": workers}]}));
+    for _ in 0..4 {
+        world.after("1m").await;
+    }
+    assert_eq!(history(&world.fleet), "cp v1.33.4, cp v1.34.3, w1 v1.34.3, cp v1.35.1, w1 v1.35.1, w2 v1.35.1");
+}
+
+#[test]
+fn a_stored_path_opens_whole() {
+    run_as_the_cli(async || {
+        let (fleet, text) =
+            (Fleet::of(2).await, std::fs::read_to_string(fixture("../path-v2/configmaps.json")).unwrap());
+        let maps: Vec<Value> = serde_json::from_str(&text).unwrap();
+        maps.iter().for_each(|map| fleet.objects.apply("configmaps", map.clone()));
+        let found = rollout::find(&fleet.cluster, None).await.unwrap();
+        assert_eq!(found.header.job().upgrade().unwrap().goal.version.to_string(), "1.33.4");
+        assert_eq!(
+            Vec::from_iter(found.targets.iter().map(|it| (it.is_for_later, it.later_stops))),
+            [(false, 1), (true, 0), (true, 0)]
+        );
+    });
 }

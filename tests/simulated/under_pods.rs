@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use crate::{
     controller_world::World,
-    fleet::{Fleet, pace, stages, upgrade},
+    fleet::{Fleet, drive, gated, kill, pace, stages, upgrade},
     job_world::run_as_the_cli,
 };
 
@@ -105,6 +105,42 @@ fn a_node_is_drained_where_a_restart_would_cost_an_endpoint_or_a_pod_and_a_minor
         assert!(planned.plans["w5"].step("drain").is_none() && planned.plans["w5"].title.ends_with("with no drain"));
         let minor = fleet.plan(no_drain("1.32.3"), Pace::default(), Local::default()).await.unwrap();
         assert!(minor.check_runnable().unwrap_err().1.detail.contains("demands a drain"));
+    });
+}
+
+#[test]
+fn a_node_that_is_cordoned_or_left_marked_covers_for_none() {
+    run_as_the_cli(async || {
+        for change in
+            [json!({"spec": {"unschedulable": true}}), json!({"metadata": {"annotations": {"nodeagent/job": "{}"}}})]
+        {
+            let fleet = Fleet::of(1).await;
+            serve(&fleet, "a", json!({}), &["w1", "cp"]);
+            let mut node = json!({"metadata": {"name": "cp"}});
+            json_patch::merge(&mut node, &change);
+            fleet.objects.apply("nodes", node);
+            let planned = fleet.plan(no_drain("1.31.9"), Pace::default(), Local::default()).await.unwrap();
+            assert!(planned.plans["w1"].step("drain").is_some(), "{change}");
+        }
+    });
+}
+
+#[test]
+fn a_canary_is_taken_back_under_its_pods_and_an_abort_finishes_a_marked_node() {
+    run_as_the_cli(async || {
+        let fleet = Fleet::of(2).await;
+        serve(&fleet, "a", json!({}), &["w1", "cp"]);
+        let limits = pace(json!({"canary": "1", "gate_seconds": 1}));
+        let ended = fleet.run(no_drain("1.31.9"), limits, gated("test -z $NODEAGENT_NODE")).await;
+        assert_eq!((&*stages(&ended), fleet.cordons("w1")), ("w1 rolled-back, w2 waiting", 0));
+
+        let fleet = Fleet::of(2).await;
+        let planned = fleet.plan(no_drain("1.31.9"), Pace::default(), Local::default()).await.unwrap();
+        assert!(kill(planned, |said| said.contains("Run kubeadm upgrade node")).await);
+        fleet.objects.cordon("w2");
+        let ended = drive(fleet.abort().await, |_| false, async |_| ()).await.unwrap();
+        assert_eq!(stages(&ended), "w1 done, w2 waiting");
+        assert!(marked_together(&fleet).last().unwrap().is_empty());
     });
 }
 

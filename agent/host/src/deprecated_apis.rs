@@ -42,11 +42,12 @@ fn addresses(slice: &Value) -> impl Iterator<Item = SocketAddr> {
     all.filter_map(move |it| Some(SocketAddr::new(it["addresses"][0].as_str()?.parse().ok()?, port?)))
 }
 
-/// Of this node's apiserver and of every other that the cluster lists, each asked directly.
+/// Of every apiserver that the cluster lists as serving, or else of this node's. Each is asked directly.
 pub async fn of_each_apiserver(host: &Host) -> Result<Vec<(SocketAddr, Result<Calls>)>> {
     let slice = "apis/discovery.k8s.io/v1/namespaces/default/endpointslices/kubernetes";
     let own = StaticPod::read(&host.paths, "kube-apiserver")?.and_then(|pod| pod.address());
-    let all: BTreeSet<_> = addresses(&host.apiserver.read_as_admin(slice).await?).chain(own).collect();
+    let mut all: BTreeSet<_> = addresses(&host.apiserver.read_as_admin(slice).await?).collect();
+    all.extend(own.filter(|_| all.is_empty()));
     let ask = async |address| (address, host.apiserver.metrics(address).await.map(|text| Calls::parse(&text)));
     Ok(join_all(all.into_iter().map(ask)).await)
 }

@@ -311,6 +311,7 @@ items:
                           properties:
                             version: *version
                             patchDisruption: *patchDisruption
+                            passing: {type: boolean, description: Leave the workers that can wait for one more minor.}
                             rejoin: {type: boolean, description: "Reset each worker and join it again, even if it has that version."}
                         containerd: *containerd
                         os: *os

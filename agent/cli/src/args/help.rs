@@ -101,6 +101,8 @@ nodeagent uncordon -l pool=gpu
 nodeagent drain w1 --ignore-daemonsets
 nodeagent upgrade w1 --to 1.32.3 --strategy rejoin
 nodeagent upgrade --all --to 1.33.4 --canary
+nodeagent upgrade --all --to 1.34 --strategy auto  # from 1.32, with one drain for each worker
+nodeagent upgrade --all --to 1.34.3 --no-drain  # a patch, under running pods
 nodeagent upgrade --all --to 1.33.4 --os-patch -f settings.yaml  # one drain for all three
 nodeagent reboot --all --if-required --max-unavailable 10%
 nodeagent rollouts list

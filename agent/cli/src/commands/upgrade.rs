@@ -67,6 +67,7 @@ pub async fn upgrade(args: &Upgrade, global: &Global, ui: &Ui) -> Outcome {
         cluster_kubelet_config: args.settings.cluster_kubelet_config,
         kubelet_config_conflicts: args.settings.conflicts(),
         again: args.again,
+        is_passing: false,
         sparing: if args.no_drain { Sparing::OrRefuse } else { Sparing::Never },
         ignore_findings: args.preflight.ignored.clone(),
         overrides: Overrides {
@@ -97,5 +98,5 @@ pub async fn upgrade(args: &Upgrade, global: &Global, ui: &Ui) -> Outcome {
 }
 
 pub async fn rollback(changing: &ChangingNodes, flags: &DisruptionFlags, global: &Global, ui: &Ui) -> Outcome {
-    on_one_node(&JobSpec::new(Rollback {}, flags.options()), changing, global, ui).await
+    on_one_node(&JobSpec::new(Rollback::default(), flags.options()), changing, global, ui).await
 }

@@ -104,9 +104,14 @@ fn next_stop(
 pub fn needs<'a>(policy: &PolicySpec, pools: &'a [Pool<'a>], memory: &Memory, may_rejoin: bool) -> Vec<Need<'a>> {
     let stop = policy.kubernetes.as_ref().and_then(|declared| next_stop(&declared.version, pools, memory, may_rejoin));
     // A worker that can rejoin passes a stop by, unless the minor after it would leave it too far behind.
+    let is_passing = may_rejoin
+        && policy
+            .kubernetes
+            .as_ref()
+            .zip(stop.as_ref())
+            .is_some_and(|(declared, stop)| stop.series() < declared.version.series());
     let passes_by = |node: &NodeView, runs: Version, stop: &VersionRequest| {
-        let is_last = policy.kubernetes.as_ref().is_none_or(|declared| declared.version.series() == stop.series());
-        may_rejoin && !is_last && !node.is_control_plane && runs.minor + MOST_BEHIND > stop.series().1
+        is_passing && !node.is_control_plane && runs.minor + MOST_BEHIND > stop.series().1
     };
     let lags = |node: &NodeView| {
         node.version
@@ -177,6 +182,7 @@ pub fn needs<'a>(policy: &PolicySpec, pools: &'a [Pool<'a>], memory: &Memory, ma
             let kubernetes = stop.clone().map(|version| KubernetesChange {
                 version,
                 rejoin: false,
+                passing: is_passing,
                 patch_disruption: declared.patch_disruption,
             });
             need.spec.changes = Changes { kubernetes, os: policy.os.filter(|_| shares_drain), ..Changes::default() };

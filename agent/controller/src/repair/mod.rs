@@ -188,7 +188,8 @@ impl Controller {
         let mut changes = Changes::default();
         match node.version.and_then(|runs| runs.to_string().parse().ok()).filter(|_| *remedy == Remedy::Rejoin) {
             Some(version) => {
-                changes.kubernetes = Some(KubernetesChange { version, rejoin: true, patch_disruption: None })
+                changes.kubernetes =
+                    Some(KubernetesChange { version, rejoin: true, passing: false, patch_disruption: None })
             }
             None => changes.reboot = Some(RebootChange::Always),
         }

@@ -72,6 +72,9 @@ pub struct KubernetesChange {
     /// Reset the node and join it again, even if it has that version.
     #[serde(default)]
     pub rejoin: bool,
+    /// Leave the workers that can wait for one more minor.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub passing: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -95,13 +98,20 @@ impl Changes {
                     "run `nodeagent controller install --allow-rejoin`",
                 ));
             }
-            (Some(KubernetesChange { version, rejoin, patch_disruption }), None, upkeep, None) => {
+            (Some(KubernetesChange { version, rejoin, passing, patch_disruption }), None, upkeep, None) => {
                 let strategy =
                     if *rejoin { Some(Strategy::Rejoin) } else { (!may_rejoin).then_some(Strategy::InPlace) };
                 let goal = Goal { version: version.clone(), strategy, recreate_node: false, clean_network: *rejoin };
                 let spares = *patch_disruption == Some(PatchDisruption::Restart) && !rejoin;
                 let sparing = if spares { Sparing::InPatches } else { Sparing::Never };
-                Upgrade { again: *rejoin, sparing, upkeep: upkeep.unwrap_or_default(), ..Upgrade::to(goal) }.into()
+                Upgrade {
+                    again: *rejoin,
+                    sparing,
+                    is_passing: *passing,
+                    upkeep: upkeep.unwrap_or_default(),
+                    ..Upgrade::to(goal)
+                }
+                .into()
             }
             (None, Some(Containerd { version }), None, None) => PinRuntime { version: version.to_string() }.into(),
             (None, None, Some(upkeep), None) => Maintain { upkeep }.into(),

@@ -21,6 +21,9 @@ const LEADERS: [&str; 2] = ["kube-controller-manager", "kube-scheduler"];
 /// A new leader starts its controllers and fills their caches in less.
 const LEADING_FOR_SECONDS: i64 = 4;
 
+/// A kubelet's very first word on a pod is that it is ready. It takes that back a moment later, until it has probed it.
+const HOLDING_FOR: Duration = Duration::from_secs(4);
+
 /// When each of [`LEADERS`] last renewed its Lease.
 type Renewals = Vec<Timestamp>;
 
@@ -59,8 +62,8 @@ async fn evidence(host: &Host, containers: &BTreeSet<String>) -> Option<Renewals
 struct Streak {
     containers: BTreeSet<String>,
     since: Instant,
-    /// The first that were seen in it. They may be a dead leader's last.
-    renewals: Option<Renewals>,
+    /// The first that were seen in it, and when. They may be a dead leader's last.
+    renewals: Option<(Renewals, Instant)>,
 }
 
 /// Waits until the same containers have been healthy while every leader has renewed its Lease, or else for all of `span`.
@@ -75,9 +78,11 @@ async fn until_settled<F: Future<Output = Result<(BTreeSet<String>, Option<Renew
         let (earlier, (containers, renewals)) = (streak.take(), check().await?);
         let earlier = earlier.filter(|earlier| earlier.containers == containers);
         let (since, first) = earlier.map_or((Instant::now(), None), |earlier| (earlier.since, earlier.renewals));
-        let have_renewed = (first.as_ref().zip(renewals.as_ref()))
-            .is_some_and(|(first, now)| first.iter().zip(now).all(|(first, now)| first != now));
-        *streak = Some(Streak { containers, since, renewals: renewals.map(|now| first.unwrap_or(now)) });
+        let have_renewed = (first.as_ref().zip(renewals.as_ref())).is_some_and(|((first, at), now)| {
+            at.elapsed() >= HOLDING_FOR && first.iter().zip(now).all(|(first, now)| first != now)
+        });
+        *streak =
+            Some(Streak { containers, since, renewals: renewals.map(|now| first.unwrap_or((now, Instant::now()))) });
         if have_renewed {
             notes.say("the kubelet has taken its control plane over, and the controllers have their leaders");
         } else if since.elapsed() < span {
@@ -155,9 +160,9 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn only_a_leader_that_renews_while_the_containers_last_ends_it_sooner() {
         let alive = |second| Some(second / 2);
-        assert!((2..=3).contains(&seconds_to_settle(|_| Some(1), alive).await.unwrap()));
+        assert!((4..=5).contains(&seconds_to_settle(|_| Some(1), alive).await.unwrap()));
         assert_eq!(seconds_to_settle(|_| Some(1), |_| Some(0)).await.unwrap(), 20);
-        assert!((8..=10).contains(&seconds_to_settle(|second| Some(second.min(6)), alive).await.unwrap()));
+        assert!((10..=12).contains(&seconds_to_settle(|second| Some(second.min(6)), alive).await.unwrap()));
     }
 
     #[test]

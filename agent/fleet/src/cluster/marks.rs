@@ -42,9 +42,12 @@ pub fn is_hidden(node: &Node) -> bool {
 
 /// Whether a job has taken the node out of service, so that it counts against the cluster's disruption budget.
 pub fn is_out(node: &Node) -> bool {
-    before(node).is_some()
-        && node.annotations().contains_key(CORDON_OWNER)
-        && (nodes::is_cordoned(node) || !nodes::is_ready(node))
+    let (is_cordoned, is_down) = (nodes::is_cordoned(node), !nodes::is_ready(node));
+    match is_hidden(node) {
+        true => node.annotations().contains_key(CORDON_OWNER) && (is_cordoned || is_down),
+        // By a job with no drain. With a cordon, the node is its operator's.
+        false => has(node) && is_down && !is_cordoned,
+    }
 }
 
 /// How long to wait between the marks and the drain: not at all in a cluster that is known to have no balancer.

@@ -10,16 +10,20 @@ use std::{
 };
 
 use k8s_openapi::api::{
-    core::v1::{Container, Pod, Service},
+    core::v1::{Container, Node, Pod, Service},
     discovery::v1::{Endpoint, EndpointSlice},
 };
 use kube::{ResourceExt, api::ListParams};
 use nodeagent_proto::{Result, Version};
 use tokio::sync::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 
+use super::{record::Record, store};
 use crate::{
     Cluster,
-    cluster::pods::{is_live, is_ready},
+    cluster::{
+        marks, nodes,
+        pods::{is_live, is_ready},
+    },
     lock,
 };
 
@@ -100,6 +104,33 @@ pub async fn exposed(cluster: &Cluster, node: &str, pods: &[Pod]) -> Result<Vec<
     };
     let found: Result<Vec<_>> = futures::future::try_join_all(lapsing.into_iter().map(look)).await;
     Ok(found?.into_iter().flatten().collect())
+}
+
+/// Whether its pods will stay as they are: nobody is draining it, or restarting its kubelet.
+pub fn is_calm(node: &Node) -> bool {
+    nodes::is_ready(node) && !nodes::is_cordoned(node) && !marks::has(node)
+}
+
+/// For a plan: whether one of these is calm, or will be once its job in the same rollout has ended.
+pub async fn is_to_be_had(cluster: &Cluster, among: &BTreeSet<String>, rollout: Option<&String>) -> Result<bool> {
+    for name in among {
+        let look = async {
+            let Some(node) = cluster.get::<Node>(&cluster.all(), name).await? else { return Ok(false) };
+            if !marks::has(&node) {
+                return Ok(is_calm(&node));
+            }
+            let is_ours = |record: Record| {
+                rollout.is_some() && record.facts.rollout.as_ref() == rollout && record.progress().state.is_active()
+            };
+            // The job may have ended since the Node was read.
+            Ok(store::load(cluster, name).await?.is_some_and(|(record, _)| is_ours(record))
+                || cluster.get::<Node>(&cluster.all(), name).await?.as_ref().is_some_and(is_calm))
+        };
+        if cluster.once::<Result<bool>>(format!("cover by {name}"), look).await? {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 /// Which nodes cover for which, among one driver's. The disruption budget keeps other drivers away, and whoever

@@ -12,7 +12,10 @@ use serde_json::Value;
 use sha2::{Digest, Sha256};
 
 use super::{
-    steps::{node::Cordon, under_pods::Mark},
+    steps::{
+        node::Cordon,
+        under_pods::{Mark, Running},
+    },
     workloads::Workload,
 };
 use crate::{
@@ -61,6 +64,9 @@ pub struct Facts {
     pub stayed_away: bool,
     /// What its drain moves, for a rollout's gate.
     pub workloads: Vec<Workload>,
+    /// By uid, the pods under which it replaces the kubelet.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub running: BTreeMap<String, Running>,
 }
 
 /// The journal of a job in flight or failed. One node has at most one, and only the holder of its Lease writes it.

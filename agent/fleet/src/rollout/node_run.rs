@@ -243,7 +243,8 @@ impl RolloutRunner {
     fn ways_back(&self) -> Vec<JobKind> {
         let spec = self.spec();
         let revert = spec.kind.upkeep().map(|upkeep| Revert { upkeep: upkeep.clone() }.into());
-        let all = revert.into_iter().chain(spec.upgrade().map(|_| Rollback {}.into()));
+        let all =
+            revert.into_iter().chain(spec.upgrade().map(|it| Rollback { spares_pods: !it.sparing.is_never() }.into()));
         all.filter(|_| spec.upgrade().is_none_or(|options| !options.no_rollback)).collect()
     }
 

@@ -34,6 +34,10 @@ fn choose_canaries(targets: &mut [Target], canary: Option<&Canary>, seen: &NodeS
         };
     }
     let Some(Canary::Named(names)) = canary else { return Ok(()) };
+    // Those that must stop on the way need one too.
+    if !workers.iter().any(|target| target.canary && !target.is_for_later) {
+        workers.iter_mut().take(1).filter(|target| !target.is_for_later).for_each(|target| target.canary = true);
+    }
     names.iter().find(|name| !workers.iter().any(|target| target.name == **name)).map_or(Ok(()), |name| {
         Err(Problem::blocked(
             format!("the canary {name} is not a selected worker with something to do"),

@@ -24,7 +24,7 @@ use crate::{
     Mirror, ask_each,
     cluster::nodes::{self, Summary},
     for_each,
-    job::{self, JobSpec, Uncordon, plans::snapshot::take_snapshot},
+    job::{self, JobSpec, Mark, Uncordon, plans::snapshot::take_snapshot},
     lock, random_name,
 };
 
@@ -264,9 +264,9 @@ impl RolloutRunner {
             nodes::list(&self.cluster, None).await?.iter().map(|node| state_of(node, &header.pace)).collect();
         for at in working {
             let name = &targets[at].name;
-            let is_past_its_drain = job::load(&self.cluster, name)
-                .await?
-                .is_some_and(|(record, _)| !record.progress().state.is_active() || record.has_begun::<Uncordon>());
+            let is_past_its_drain = job::load(&self.cluster, name).await?.is_some_and(|(record, _)| {
+                !record.progress().state.is_active() || record.has_begun::<Uncordon>() || record.has_begun::<Mark>()
+            });
             if is_past_its_drain || states.get(name).is_none_or(|node| node.cordoned || !node.ready) {
                 continue;
             }
@@ -307,6 +307,7 @@ impl RolloutRunner {
             let next = match decision {
                 _ if phase == Phase::Aborted => return Ok(End::Through),
                 Err(problem) => return Ok(End::Stopped(problem)),
+                Ok(Next::Finished) if self.header().path.next().is_some() && self.why_held().is_some() => Next::Wait,
                 Ok(Next::Finished) => {
                     let Some(stop) = self.header().path.next() else { return Ok(End::Through) };
                     if let Some(problem) = self.pass_stop(stop).await? {

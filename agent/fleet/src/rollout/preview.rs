@@ -7,7 +7,7 @@ use std::{
 
 use jiff::Timestamp;
 use kube::ResourceExt;
-use nodeagent_proto::{Code, PatchSet, Plan, Problem, Result, StepState, Version, VersionRequest};
+use nodeagent_proto::{Code, PatchSet, Plan, Problem, Result, StepState, Version, VersionRequest, id};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
@@ -101,6 +101,11 @@ fn is_ahead(node: &Summary, kind: &JobKind, goal: Option<Version>) -> bool {
         }
         _ => false,
     }
+}
+
+fn is_unfit_for_its_minor(blocker: &Problem) -> bool {
+    let findings = [id::KUBELET_CANNOT_START, id::CGROUP_V1, id::RUNTIME_TOO_OLD];
+    blocker.code == Code::VersionUnavailable || blocker.finding.as_deref().is_some_and(|id| findings.contains(&id))
 }
 
 /// Whether the marks on a node are those of an unattended rollout. Any other failure is its owner's to retry.
@@ -277,6 +282,14 @@ impl Planned {
         if is_unattended && node.is_some_and(|node| is_ahead(node, &spec.kind, shared.goal)) {
             return (skipped("it runs a later version".into()), None);
         }
+        let can_wait =
+            |(runs, goal): (Version, Version)| !Version { minor: goal.minor + 1, ..goal }.has_outrun(runs.series());
+        if spec.upgrade().is_some_and(|it| it.is_passing && !target.control_plane && !target.stage.is_busy())
+            && !shared.marked.contains(&target.name)
+            && node.and_then(|node| node.kubelet_version).zip(shared.goal).is_some_and(can_wait)
+        {
+            return (skipped("it can wait for a later minor".into()), None);
+        }
         let deferred = |problem: Problem| {
             (Target { problem: Some(problem), ..at(NodePhase::Deferred, "it cannot go now".into()) }, None)
         };
@@ -335,6 +348,9 @@ impl Planned {
         };
         // The workers that follow a control plane may need its new version.
         let may_be_deferred = !target.control_plane || spec.upgrade().is_none();
+        // Nor do control planes set out on a path at whose end a worker is known to be stuck.
+        let may_be_deferred =
+            may_be_deferred && !(target.is_for_later && plan.blockers.iter().any(is_unfit_for_its_minor));
         if let Some(blocker) = plan.blockers.first().filter(|_| is_unattended && may_be_deferred) {
             return deferred(blocker.clone());
         }

@@ -148,7 +148,7 @@ async fn plan_rest(
     let scope = Scope {
         retries_failures: retries,
         rechecks_done: was_stopped && retries,
-        chooses_again: was_stopped || stored.header.waits_for.is_some(),
+        chooses_again: was_stopped || stored.header.waits_for.is_some() || !header.path.is_empty(),
     };
     let rollout = Rollout { header: RolloutMeta { is_retry_due: false, ..header }, targets: stored.targets.clone() };
     Planned::new(cluster, agents, Some(stored), rollout, local)?.preview(scope).await

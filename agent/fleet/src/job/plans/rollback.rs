@@ -20,8 +20,12 @@ use crate::{
     },
 };
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Rollback {}
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Rollback {
+    /// Within one minor, as the upgrade did.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub spares_pods: bool,
+}
 
 /// For a rollback that brings no credentials back.
 async fn check_was_not_reset(draft: &Draft) -> Result<()> {
@@ -98,7 +102,9 @@ impl Kind for Rollback {
             && !marks::is_hidden(&draft.node)
             && (marks::has(&draft.node) || earlier.as_ref().is_some_and(Record::has_begun::<Mark>));
         let mut steps = Steps::new(match restarts_kubelet {
-            true if has_kept_pods => sparing::under_pods(draft, version).await?,
+            true if has_kept_pods || (self.spares_pods && draft.running_version()?.series() == version.series()) => {
+                sparing::under_pods(draft, version).await?
+            }
             true => Impact::Drains,
             false if earlier.as_ref().is_some_and(was_replaced) => Impact::TouchesNetwork,
             false => Impact::None,
@@ -111,7 +117,7 @@ impl Kind for Rollback {
     }
 
     fn examples() -> Vec<Self> {
-        vec![Self {}]
+        vec![Self::default()]
     }
 
     fn is_same(&self, _: &Self) -> bool {

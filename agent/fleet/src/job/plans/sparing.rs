@@ -83,8 +83,11 @@ pub(super) async fn under_pods(draft: &mut Draft, kubelet: Version) -> Result<Im
                 draft,
                 format!("Service {service} sends requests only to a node's own pods, and {lapse}"),
             ));
-        } else if elsewhere.is_empty() {
-            return Ok(drained(draft, format!("Service {service} has no ready endpoint on another node, and {lapse}")));
+        } else if !cover::is_to_be_had(&draft.cluster, &elsewhere, draft.record.facts.rollout.as_ref()).await? {
+            return Ok(drained(
+                draft,
+                format!("Service {service} has no ready endpoint on another node in service, and {lapse}"),
+            ));
         }
     }
     Ok(Impact::ReplacesKubelet)

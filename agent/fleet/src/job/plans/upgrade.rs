@@ -78,6 +78,9 @@ pub struct Upgrade {
     pub overrides: Overrides,
     #[serde(default, skip_serializing_if = "Sparing::is_never")]
     pub sparing: Sparing,
+    /// The cluster is on its way further, so a rollout leaves the workers that can wait for one more minor.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_passing: bool,
     /// What shares its drain.
     #[serde(default, skip_serializing_if = "Upkeep::is_empty")]
     pub upkeep: Upkeep,
@@ -106,6 +109,7 @@ impl Upgrade {
             ignore_findings: Vec::new(),
             overrides: Overrides::default(),
             sparing: Sparing::Never,
+            is_passing: false,
             upkeep: Upkeep::default(),
         }
     }

@@ -65,7 +65,7 @@ impl JobContext {
     pub(super) async fn drain_unless_begun(&self, step: &str, notes: &Notes) -> Result<(), Stop> {
         let progress = self.record.get().await.progress();
         if Mark::is_stale(&progress) && !self.has_begun_on_node(step, notes).await? {
-            return on_heap(|| self.mark_once_covered(notes)).await.map(drop).map_err(untouched);
+            return on_heap(|| self.mark_once_covered(notes)).await.map_err(untouched);
         }
         if !progress.is_finished(Drain::NAME) || self.has_begun_on_node(step, notes).await? {
             return Ok(());

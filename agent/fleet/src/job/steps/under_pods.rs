@@ -26,10 +26,11 @@ use crate::{
         context::JobContext,
         cover::{self, Exposed},
         mark,
-        record::Produces,
+        record::{Facts, Produces, undo_id},
     },
 };
 
+const AFTER_AN_UNDO: u64 = 30;
 const POLL: Duration = Duration::from_millis(500);
 /// For a kubelet to report on its first pod, and then on each further one at its default 50 requests a second.
 const REPORTING: (Duration, Duration) = (Duration::from_secs(3), Duration::from_millis(50));
@@ -50,21 +51,22 @@ impl JobContext {
             for other in elsewhere {
                 if elsewhere.is_disjoint(&chosen) && !busy.contains(other) {
                     let node = self.cluster.get::<Node>(&self.cluster.all(), other).await?;
-                    let is_calm = node.is_some_and(|node| nodes::is_ready(&node) && !marks::has(&node));
+                    let is_calm = node.as_ref().is_some_and(cover::is_calm);
                     if is_calm { &mut chosen } else { &mut busy }.insert(other.clone());
                 }
             }
             if elsewhere.is_disjoint(&chosen) {
-                let but =
-                    elsewhere.first().map(|other| format!(" but on nodes that are down or in a job, such as {other}"));
+                let but = elsewhere
+                    .first()
+                    .map(|other| format!(" but on nodes that are down, cordoned or in a job, such as {other}"));
                 return Ok(Err(format!("Service {service} has no other ready endpoint{}", but.unwrap_or_default())));
             }
         }
         Ok(Ok(chosen))
     }
 
-    /// Marks the node as soon as every Service can do without it for a moment. Returns its pods.
-    pub(super) async fn mark_once_covered(&self, notes: &Notes) -> Result<Vec<Pod>> {
+    /// Marks the node as soon as every Service can do without it for a moment, and notes its pods.
+    pub(super) async fn mark_once_covered(&self, notes: &Notes) -> Result<()> {
         let node = on_heap(|| self.restore_node(notes)).await?;
         let cluster = self.budget.take_for(&self.cluster, &node, notes).await?;
         let (record, started) = (self.record.get().await, Instant::now());
@@ -81,7 +83,9 @@ impl JobContext {
                     let note = mark::write(&record);
                     cordon::edit_from(&cluster, node, |node| Ok(marks::noting(node, &note))).await?;
                     self.budget.cover.count_on(&self.node, others);
-                    return Ok(pods);
+                    drop(choosing);
+                    let running = staying(&pods).map(|pod| (pod.uid().unwrap_or_default(), Running::of(pod))).collect();
+                    return self.record.update(|record| record.facts.running = running).await;
                 }
                 Err(why) => why,
             };
@@ -102,7 +106,7 @@ impl JobContext {
 pub struct Mark {}
 
 /// A pod as it was before the kubelet restarted.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Running {
     /// The beginnings of their ids.
     containers: Vec<String>,
@@ -110,9 +114,13 @@ pub struct Running {
     may_lapse: bool,
 }
 
-impl Produces for Mark {
-    /// By uid.
-    type Output = BTreeMap<String, Running>;
+impl Running {
+    fn of(pod: &Pod) -> Self {
+        let statuses = pod.status.iter().flat_map(|status| status.container_statuses.iter().flatten());
+        let ids =
+            statuses.filter_map(|it| Some(it.container_id.as_ref()?.rsplit_once('/')?.1.chars().take(12).collect()));
+        Self { containers: ids.collect(), was_serving: is_ready(pod), may_lapse: cover::would_lapse(pod) }
+    }
 }
 
 impl Mark {
@@ -141,16 +149,8 @@ impl Action for Mark {
     }
 
     async fn run(&self, context: &JobContext, notes: &Notes) -> StepResult {
-        let pods = context.mark_once_covered(notes).await.map_err(untouched)?;
-        let describe = |pod: &Pod| {
-            let statuses = pod.status.iter().flat_map(|status| status.container_statuses.iter().flatten());
-            let ids = statuses
-                .filter_map(|it| Some(it.container_id.as_ref()?.rsplit_once('/')?.1.chars().take(12).collect()));
-            let running =
-                Running { containers: ids.collect(), was_serving: is_ready(pod), may_lapse: cover::would_lapse(pod) };
-            (pod.uid().unwrap_or_default(), running)
-        };
-        Ok(json!(staying(&pods).map(describe).collect::<BTreeMap<_, _>>()))
+        context.mark_once_covered(notes).await.map_err(untouched)?;
+        DONE
     }
 }
 
@@ -196,7 +196,11 @@ impl CheckPods {
     /// kubelet before, so it counts only if it is newer than this one, or this one has had time to take it back.
     async fn wait(&self, context: &JobContext, before: &BTreeMap<String, Running>, notes: &Notes) -> Result<Vec<Pod>> {
         let record = context.record.get().await;
-        let verified = record.progress().step(Verify::NAME).map_or_else(Timestamp::now, |step| step.started);
+        let verified = {
+            let progress = record.progress();
+            let last = progress.step(&undo_id::<Verify>()).or(progress.step(Verify::NAME));
+            last.and_then(|step| step.ended).unwrap_or_else(Timestamp::now)
+        };
         let reporting = REPORTING.0 + REPORTING.1 * u32::try_from(before.len()).unwrap_or(0);
         let forgets = record.step::<Verify>().is_none_or(|verify| cover::forgets_readiness(verify.version));
         let kubelet_started = context.host(notes).await?.service(Unit::Kubelet).and_then(|kubelet| kubelet.since);
@@ -253,7 +257,7 @@ impl Action for CheckPods {
     }
 
     async fn run(&self, context: &JobContext, notes: &Notes) -> StepResult {
-        let before = Mark::output(&context.record.get().await.progress()).unwrap_or_default();
+        let Facts { running: before, boot_id, .. } = context.record.get().await.facts;
         let pods = self.wait(context, &before, notes).await?;
         let running = context.agent.running_containers().await?;
         let was = |pod: &Pod| pod.metadata.uid.as_ref().and_then(|uid| before.get(uid));
@@ -269,10 +273,12 @@ impl Action for CheckPods {
             predating: pods.iter().filter(has_lasted).map(full_name).collect(),
             restarted: pods.iter().filter(is_meant_to_last).filter(|pod| !has_lasted(pod)).map(full_name).collect(),
         };
-        // One may have crashed by chance. So many are the kubelet's doing, and no further node must get it.
-        if outlived.restarted.len() > outlived.predating.len().max(1) {
+        // One may have crashed by chance. More are the kubelet's doing, and no further node must get it.
+        let is_harmful =
+            outlived.restarted.len() > 1 || pods.iter().filter(is_meant_to_last).any(|pod| phase(pod) == "Failed");
+        if is_harmful && boot_id == Some(context.host(notes).await?.system.boot_id) {
             let detail =
-                format!("most of its pods have restarted under the new kubelet: {}", outlived.restarted.join(", "));
+                format!("the new kubelet has ended containers of these pods: {}", outlived.restarted.join(", "));
             return Err(Problem::failed(detail).remedy("take this version with a drain").into());
         }
         Ok(json!(outlived))
@@ -298,7 +304,12 @@ impl Action for Unmark {
         CALLS
     }
 
-    async fn run(&self, context: &JobContext, _: &Notes) -> StepResult {
+    async fn run(&self, context: &JobContext, notes: &Notes) -> StepResult {
+        let record = context.record.get().await;
+        // The next node counts on these pods as soon as the mark is off. One that stays unready must not fail an undo.
+        if record.progress().step(&undo_id::<Verify>()).is_some() {
+            let _ = CheckPods { seconds: AFTER_AN_UNDO }.wait(context, &record.facts.running, notes).await;
+        }
         context.put_back_if_verified().await?;
         DONE
     }
