@@ -4,6 +4,8 @@ use nix::sys::signal::Signal;
 use nodeagent_host::removed_options::FLAGS;
 use nodeagent_tests::lab::{Lab, eventually};
 
+use crate::controller::until;
+
 const ALL: &str = "nodeagent upgrade --all --to 1.34 --strategy auto --backup-dir backups";
 
 #[test]
@@ -63,7 +65,9 @@ fn two_minors_are_checked_first_and_cost_each_worker_one_drain() {
     eventually("it is ready", || lab.run(&format!("{ALL} --dry-run")).code == 0);
     lab.run("kubectl -n kube-system wait --for=condition=Ready pods --all --timeout=120s").ok();
     lab.steadily(|| {
-        let first = lab.start_held(&format!("{ALL} --yes"), "uncordon");
+        lab.hold("uncordon");
+        let first = lab.spawn(&format!("NODEAGENT_HOLD_DIR=. {ALL} --yes"));
+        until(&lab, "the control plane is at 1.33", || lab.dir.path().join("uncordon.held").exists());
         first.signal(Signal::SIGINT);
         eprintln!("{}", first.wait().exits(130).says("from 1.32.3 to 1.33.4, then to 1.34.3"));
         lab.release("uncordon");

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use futures::future::join_all;
 use jiff::{SignedDuration, Timestamp};
 use nodeagent_client::Client;
-use nodeagent_fleet::{Cluster, ask_each, cluster::nodes::Node, for_each, job::HostFacts, settings::Configure};
+use nodeagent_fleet::{
+    Cluster, ask_each_sparingly, cluster::nodes::Node, for_each, job::HostFacts, settings::Configure,
+};
 use nodeagent_proto::{
     DoctorRequest, Effect, Intent, Patching, Problem, RebootAnswer, Result, Severity, Version, VersionRequest, id,
 };
@@ -146,7 +148,7 @@ impl Controller {
                 facts.health = Some(Dated { at: self.now(), value });
             });
         };
-        ask_each(&due, check).await;
+        ask_each_sparingly(&due, check).await;
         if due.iter().any(|(node, _)| node.is_control_plane) {
             self.look_for_restore().await;
         }

@@ -30,12 +30,21 @@ pub async fn for_each<'a, I, T>(items: &'a [I], at_once: usize, work: impl Async
 /// For questions to agents. One that many others have overtaken, or that is open through a silence, goes on waiting
 /// but gives its place to the next. So agents that hang cost one timeout between them, and a slow fleet is not flooded.
 pub async fn ask_each<'a, I, T>(items: &'a [I], ask: impl AsyncFn(&'a I) -> T) -> Vec<T> {
+    ask_within(MOST_OPEN, items, ask).await
+}
+
+/// The same where nobody waits for the answers, and memory counts for more: each open question takes some 200 KiB.
+pub async fn ask_each_sparingly<'a, I, T>(items: &'a [I], ask: impl AsyncFn(&'a I) -> T) -> Vec<T> {
+    ask_within(ASKED_AT_ONCE * 2, items, ask).await
+}
+
+async fn ask_within<'a, I, T>(most_open: usize, items: &'a [I], ask: impl AsyncFn(&'a I) -> T) -> Vec<T> {
     let numbered = async |at, item| (at, ask(item).await);
     let (mut due, mut open, mut answers) = (items.iter().enumerate(), FuturesUnordered::new(), Vec::new());
     // For each question that holds a place, how many had been answered when it was put.
     let mut places = HashMap::new();
     loop {
-        for (at, item) in due.by_ref().take((ASKED_AT_ONCE - places.len()).min(MOST_OPEN - open.len())) {
+        for (at, item) in due.by_ref().take((ASKED_AT_ONCE - places.len()).min(most_open - open.len())) {
             places.insert(at, answers.len());
             open.push(numbered(at, item));
         }

@@ -33,7 +33,7 @@ mod windows;
 
 pub use agents::Agents;
 pub use cluster::Cluster;
-pub use fan_out::{Mirror, ask_each, for_each};
+pub use fan_out::{Mirror, ask_each, ask_each_sparingly, for_each};
 
 /// Holds node records, rollouts, Leases and probe pods.
 pub const NAMESPACE: &str = "nodeagent-system";

@@ -61,7 +61,7 @@ impl Authority {
     }
 
     pub(crate) fn generate_for(fleet: String) -> Result<Self> {
-        let key = KeyPair::generate().context("making the CA's key")?;
+        let key = crate::key::new_key()?;
         // Each root has a name of its own, so that no TLS library takes one for another while they overlap.
         let name = format!("nodeagent fleet {fleet} CA {}", hex::encode(rand::random::<[u8; 3]>()));
         let mut ca = parameters(&name, OffsetDateTime::now_utc() + Duration::days(CA_DAYS));
@@ -191,7 +191,7 @@ impl Authority {
     }
 
     fn issue(&self, leaf: CertificateParams, role: Role, name: &str) -> Result<Identity> {
-        let key = KeyPair::generate().context("making a key")?;
+        let key = crate::key::new_key()?;
         let certificate = self.sign(leaf, role, name, &key)?;
         let identity = Identity::new(self.roots.clone(), certificate, &key.serialize_pem(), self.revoked.clone())?;
         Ok(Identity { backup_key: self.backup_key.clone(), ..identity })

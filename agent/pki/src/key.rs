@@ -9,11 +9,16 @@ use crate::files::{read_pem, remove, write_private};
 
 const FILE: &str = "next.key";
 
+/// P-256, as a kubelet's. With the library's default, P-384, handshakes are half of a large preview's processor time.
+pub(crate) fn new_key() -> Result<KeyPair> {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).context("making a key")
+}
+
 pub struct NodeKey(KeyPair);
 
 impl NodeKey {
     pub fn generate() -> Result<Self> {
-        KeyPair::generate().map(Self).context("making a key")
+        new_key().map(Self)
     }
 
     /// The key that waits for its certificate in an identity directory.

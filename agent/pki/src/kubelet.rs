@@ -1,11 +1,11 @@
 //! A kubelet's request for a client certificate from its cluster.
 
 use nodeagent_proto::{Context, Result};
-use rcgen::{CertificateParams, DistinguishedName, DnType, KeyPair};
+use rcgen::{CertificateParams, DistinguishedName, DnType};
 
 /// A new key and its signing request, both in PEM.
 pub fn kubelet_request(node: &str) -> Result<(String, String)> {
-    let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).context("making a key")?;
+    let key = crate::key::new_key()?;
     let mut params = CertificateParams::default();
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::OrganizationName, "system:nodes");

@@ -9,6 +9,7 @@ use kube::{
     core::{Request, Status},
 };
 use nodeagent_proto::{Code, Context, Problem, Result, Version, causes};
+use reqwest::header::{CONNECTION, HeaderValue};
 use serde::de::DeserializeOwned;
 use tokio::{
     sync::Semaphore,
@@ -23,8 +24,8 @@ const OUTAGE_LIMIT: Duration = Duration::from_secs(300);
 const STARTUP_LIMIT: Duration = Duration::from_secs(60);
 /// For an apiserver that asks us to slow down, even before any work has begun.
 const THROTTLE_LIMIT: Duration = Duration::from_secs(60);
-/// Each takes a connection, and one of the apiserver's few hundred seats.
-const CALLS_AT_ONCE: usize = 64;
+/// Each takes one of the apiserver's few hundred seats, and a connection with up to 1 MiB of buffers.
+const CALLS_AT_ONCE: usize = 32;
 
 /// The apiserver's considered answer: a value, or a refusal that trying again would not change.
 pub type Answer<T> = Result<T, Box<Status>>;
@@ -205,6 +206,15 @@ impl Cluster {
         self.list_trimmed(api, filter, |_| {}).await
     }
 
+    /// A connection keeps the buffers of its largest answer, so one that has carried a page of Nodes is not used again.
+    pub(super) async fn page<K: Object>(&self, api: &Api<K>, page: &ListParams) -> kube::Result<ObjectList<K>> {
+        let mut request = Request::new(api.resource_url()).list(page).map_err(kube::Error::BuildRequest)?;
+        if K::kind(&()) == "Node" {
+            request.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+        }
+        self.client.request(request).await
+    }
+
     /// Each page loses its managed fields, and what `trim` takes out, before the next is read.
     pub(crate) async fn list_trimmed<K: Object>(
         &self,
@@ -213,7 +223,7 @@ impl Cluster {
         trim: fn(&mut K),
     ) -> Result<Vec<K>> {
         let list = |page: ListParams| async move {
-            let mut found = api.list(&page).await?;
+            let mut found = self.page(api, &page).await?;
             for object in &mut found.items {
                 object.meta_mut().managed_fields = None;
                 trim(object);
@@ -255,7 +265,7 @@ impl Cluster {
         mut is_wanted: impl FnMut(&K) -> bool,
     ) -> Result<bool> {
         let (attempt, mut page) = (format!("listing {}", K::plural(&())), filter.limit(20));
-        let read = async |page: &ListParams| self.read(&attempt, || api.list(page)).await.map(Arc::new);
+        let read = async |page: &ListParams| self.read(&attempt, || self.page(api, page)).await.map(Arc::new);
         let mut found = self.recently(format!("{attempt} with {:?}", page.label_selector), read(&page)).await?;
         while !found.items.iter().any(&mut is_wanted) {
             let Some(token) = found.metadata.continue_.as_ref().filter(|token| !token.is_empty()) else {

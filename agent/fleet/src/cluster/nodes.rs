@@ -65,7 +65,7 @@ pub(crate) async fn any(
 /// A few Ready nodes that the selector matches. An empty selector matches all.
 pub(crate) async fn some_ready(cluster: &Cluster, selector: &str) -> Result<Vec<Summary>> {
     let (api, filter) = (cluster.all::<Node>(), ListParams::default().labels(selector).limit(20));
-    let page = cluster.read("listing nodes", || api.list(&filter)).await?;
+    let page = cluster.read("listing nodes", || cluster.page(&api, &filter)).await?;
     Ok(page.iter().map(Summary::of).filter(|node| node.ready).take(5).collect())
 }
 

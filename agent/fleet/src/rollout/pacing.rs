@@ -21,7 +21,7 @@ use super::{
     store,
 };
 use crate::{
-    Mirror, ask_each,
+    Mirror, ask_each, ask_each_sparingly,
     cluster::nodes::{self, Summary},
     for_each,
     job::{self, JobSpec, Mark, Uncordon, plans::snapshot::take_snapshot},
@@ -101,7 +101,12 @@ impl RolloutRunner {
             }
             staged => staged,
         };
-        for ((at, _), staged) in due.iter().zip(ask_each(&due, twice).await) {
+        let staged = if self.header().is_unattended() {
+            ask_each_sparingly(&due, twice).await
+        } else {
+            ask_each(&due, twice).await
+        };
+        for ((at, _), staged) in due.iter().zip(staged) {
             if let Err(problem) = staged {
                 self.end_turn(*at, NodePhase::Refused, Some(problem)).await?;
             }

@@ -7,6 +7,7 @@ use std::{
 
 use jiff::Timestamp;
 use kube::ResourceExt;
+use nodeagent_engine::on_heap;
 use nodeagent_proto::{Code, PatchSet, Plan, Problem, Result, StepState, Version, VersionRequest, id};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
@@ -18,7 +19,7 @@ use super::{
     store,
 };
 use crate::{
-    Agents, Cluster, Mirror, ask_each,
+    Agents, Cluster, Mirror, ask_each, ask_each_sparingly,
     cluster::{
         marks,
         nodes::{self, Summary},
@@ -366,7 +367,13 @@ impl Planned {
     /// first node's count.
     async fn preview_nodes(&mut self, shared: &Shared<'_>) -> Vec<(Target, Option<Plan>)> {
         let look = async |this: &Self| {
-            ask_each(&this.rollout.targets, async |target| this.preview_node(target, shared).await).await
+            let (targets, ask) =
+                (&this.rollout.targets, async |target| on_heap(|| this.preview_node(target, shared)).await);
+            if this.rollout.header.is_unattended() {
+                ask_each_sparingly(targets, ask).await
+            } else {
+                ask_each(targets, ask).await
+            }
         };
         let is_fixed =
             self.rollout.count(|stage| matches!(stage, NodePhase::Done | NodePhase::Failed) || stage.is_busy()) > 0
