@@ -71,7 +71,6 @@ fn two_minors_are_checked_first_and_cost_each_worker_one_drain() {
         first.signal(Signal::SIGINT);
         eprintln!("{}", first.wait().exits(130).says("from 1.32.3 to 1.33.4, then to 1.34.3"));
         lab.release("uncordon");
-        lab.run("kubectl -n nodeagent-system get configmaps -o json >/tmp/w/maps.json").ok(); // TEMP
         eprintln!("{}", lab.run("nodeagent rollouts resume --yes").exits(0).says("the controllers have their leaders"));
     });
     assert_eq!(lab.run("nodeagent rollouts list | grep -c succeeded").ok(), "1");

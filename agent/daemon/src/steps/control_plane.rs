@@ -82,7 +82,15 @@ impl Action for CheckUpgrade {
 
     async fn run(&self, machine: &Machine, notes: &Notes) -> StepResult {
         through_outage(notes, || mend_socket_annotation(&machine.host, Some(self.version), notes)).await?;
-        let checked = through_outage(notes, || machine.host.kubeadm.check_upgrade(self.version, &self.ignored)).await;
+        let check = || through_outage(notes, || machine.host.kubeadm.check_upgrade(self.version, &self.ignored));
+        let mut checked = check().await;
+        // kubeadm gives a Job 15 s, in which some node must first pull the new pause image.
+        for _ in 0..2 {
+            if checked.as_ref().is_err_and(|problem| problem.detail.contains("[ERROR CreateJob]")) {
+                notes.say("kubeadm's trial Job has not ended in time, so it is tried again");
+                checked = check().await;
+            }
+        }
         checked.map_err(|problem| problem.remedy(OVERRULE))?;
         DONE
     }

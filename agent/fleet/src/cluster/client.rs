@@ -1,6 +1,6 @@
 //! Calls to the apiserver: retried through an outage, and fenced when they change something.
 
-use std::{sync::Arc, time::Duration};
+use std::{any::Any, sync::Arc, time::Duration};
 
 use k8s_openapi::api::core::v1::Pod;
 use kube::{
@@ -16,7 +16,11 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use super::{fence::Fence, known_as::KnownAs, memory::Memory};
+use super::{
+    fence::Fence,
+    known_as::KnownAs,
+    memory::{Memory, recall},
+};
 
 const CALL_LIMIT: Duration = Duration::from_secs(20);
 const OUTAGE_LIMIT: Duration = Duration::from_secs(300);
@@ -49,7 +53,7 @@ pub struct Cluster {
     /// A rollout's Lease, a node's, or both.
     fences: Vec<Fence>,
     calls: Arc<Semaphore>,
-    pub(super) memory: Option<Arc<Memory>>,
+    memory: Option<Arc<Memory>>,
     /// The cluster that holds its Machines, if that is another.
     pub management: Option<Arc<Self>>,
 }
@@ -98,6 +102,47 @@ impl Cluster {
     /// For work in progress, which waits out an outage. Before any work has begun, failing at once is kinder.
     pub fn patient(&self, waiting: impl Fn(&str) + Send + Sync + 'static) -> Self {
         Self { patience: OUTAGE_LIMIT, waiting: Arc::new(waiting), ..self.clone() }
+    }
+
+    /// For one preview of many nodes, in which what they all ask is looked up for the first only.
+    pub fn remembering(&self) -> Self {
+        Self { memory: Some(Arc::default()), ..self.clone() }
+    }
+
+    /// For a rollout, whose nodes that start within a moment share what they ask [`Self::recently`].
+    pub(crate) fn remembering_briefly(&self) -> Self {
+        Self { memory: Some(Arc::new(Memory::brief())), ..self.clone() }
+    }
+
+    pub(crate) fn forgetting(&self) -> Self {
+        Self { memory: None, ..self.clone() }
+    }
+
+    /// After a change that plans must see at once.
+    pub(crate) fn forget(&self) {
+        self.memory.iter().for_each(|memory| memory.clear());
+    }
+
+    pub(super) fn is_remembering(&self) -> bool {
+        self.memory.as_ref().is_some_and(|memory| !memory.is_brief)
+    }
+
+    /// Shared within a preview.
+    pub(crate) fn once<T: Any + Clone + Send + Sync>(
+        &self,
+        what: impl Into<String>,
+        look: impl Future<Output = T>,
+    ) -> impl Future<Output = T> {
+        recall(self.memory.as_deref().filter(|memory| !memory.is_brief), what.into(), look)
+    }
+
+    /// Shared within a preview, and for a moment within a rollout.
+    pub(crate) fn recently<T: Any + Clone + Send + Sync>(
+        &self,
+        what: impl Into<String>,
+        look: impl Future<Output = T>,
+    ) -> impl Future<Output = T> {
+        recall(self.memory.as_deref(), what.into(), look)
     }
 
     pub fn fenced(&self, fence: Fence) -> Self {

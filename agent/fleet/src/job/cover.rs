@@ -15,9 +15,9 @@ use k8s_openapi::api::{
 };
 use kube::{ResourceExt, api::ListParams};
 use nodeagent_proto::{Result, Version};
+use serde::{Deserialize, Serialize};
 use tokio::sync::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 
-use super::{record::Record, store};
 use crate::{
     Cluster,
     cluster::{
@@ -111,26 +111,22 @@ pub fn is_calm(node: &Node) -> bool {
     nodes::is_ready(node) && !nodes::is_cordoned(node) && !marks::has(node)
 }
 
-/// For a plan: whether one of these is calm, or will be once its job in the same rollout has ended.
-pub async fn is_to_be_had(cluster: &Cluster, among: &BTreeSet<String>, rollout: Option<&String>) -> Result<bool> {
-    for name in among {
-        let look = async {
-            let Some(node) = cluster.get::<Node>(&cluster.all(), name).await? else { return Ok(false) };
-            if !marks::has(&node) {
-                return Ok(is_calm(&node));
-            }
-            let is_ours = |record: Record| {
-                rollout.is_some() && record.facts.rollout.as_ref() == rollout && record.progress().state.is_active()
-            };
-            // The job may have ended since the Node was read.
-            Ok(store::load(cluster, name).await?.is_some_and(|(record, _)| is_ours(record))
-                || cluster.get::<Node>(&cluster.all(), name).await?.as_ref().is_some_and(is_calm))
-        };
-        if cluster.once::<Result<bool>>(format!("cover by {name}"), look).await? {
-            return Ok(true);
-        }
+/// A pod as it was before the kubelet restarted.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Running {
+    /// The beginnings of their ids.
+    pub containers: Vec<String>,
+    pub was_serving: bool,
+    pub may_lapse: bool,
+}
+
+impl Running {
+    pub fn of(pod: &Pod) -> Self {
+        let statuses = pod.status.iter().flat_map(|status| status.container_statuses.iter().flatten());
+        let ids =
+            statuses.filter_map(|it| Some(it.container_id.as_ref()?.rsplit_once('/')?.1.chars().take(12).collect()));
+        Self { containers: ids.collect(), was_serving: is_ready(pod), may_lapse: would_lapse(pod) }
     }
-    Ok(false)
 }
 
 /// Which nodes cover for which, among one driver's. The disruption budget keeps other drivers away, and whoever

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use futures::{StreamExt, stream::FuturesUnordered};
-use nodeagent_engine::{Action, PlanBuilder};
+use nodeagent_engine::{Action, PlanBuilder, on_heap};
 use nodeagent_proto::{Plan, Problem, Result, Step, Version};
 
 use super::{
@@ -294,10 +294,16 @@ pub(super) async fn wrap(draft: &mut Draft, steps: Steps) -> Result<()> {
         Impact::RestartsService if !draft.record.before.ready => Impact::None,
         impact => impact,
     };
-    let drain =
-        if impact >= Impact::Drains { Some(plan_drain(draft, impact == Impact::StopsPods).await?) } else { None };
-    let verify =
-        if impact > Impact::None && !is_leaving { Some(plan_verify(draft, &ending, impact).await?) } else { None };
+    let drain = if impact >= Impact::Drains {
+        Some(on_heap(|| plan_drain(draft, impact == Impact::StopsPods)).await?)
+    } else {
+        None
+    };
+    let verify = if impact > Impact::None && !is_leaving {
+        Some(on_heap(|| plan_verify(draft, &ending, impact)).await?)
+    } else {
+        None
+    };
     let (is_drained, keeps_pods) = (drain.is_some(), impact == Impact::ReplacesKubelet);
     if keeps_pods && draft.context.rollout.is_none() {
         draft.record.plan.require(Budget::check_has_room(&draft.cluster, &draft.node).await);

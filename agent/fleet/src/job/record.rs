@@ -11,19 +11,15 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
-use super::{
-    steps::{
-        node::Cordon,
-        under_pods::{Mark, Running},
-    },
-    workloads::Workload,
-};
+use super::{cover::Running, workloads::Workload};
 use crate::{
     cluster::{cordon, marks, nodes::Summary},
     random_name,
 };
 
-/// The name of that step.
+/// The names of those steps.
+pub const CORDON: &str = "cordon";
+pub const MARK: &str = "mark";
 pub const DRAIN: &str = "drain";
 pub const FORMAT_VERSION: u32 = 2;
 /// For this long, a Node that has gone or been made anew is taken for an accident that a record can mend.
@@ -107,7 +103,7 @@ pub fn parameters<A: Action>(plan: &Plan, id: &str) -> Option<A> {
 
 /// Whether the step takes the cluster's disruption budget. Those before it leave the node serving.
 pub fn begins_turn(step: &str) -> bool {
-    [Cordon::NAME, Mark::NAME].contains(&step)
+    [CORDON, MARK].contains(&step)
 }
 
 /// The id of an undo step.

@@ -306,9 +306,9 @@ impl RolloutRunner {
         let target = lock(&self.rollout).targets[at].clone();
         let node = &target.name;
         if let (NodePhase::RollingBack, Some(why)) = (target.stage, &target.problem) {
-            return self.roll_back(at, node, why.clone()).await;
+            return on_heap(|| self.roll_back(at, node, why.clone())).await;
         }
-        match self.do_job(at, node).await? {
+        match on_heap(|| self.do_job(at, node)).await? {
             // Its record stays: the plan may have ended well, and the Node been deleted afterwards.
             Turn::Failed(NodePhase::Failed, problem) => {
                 return self.end_turn(at, NodePhase::Failed, Some(problem)).await;
@@ -330,7 +330,7 @@ impl RolloutRunner {
                         (target.stage, target.problem) = (NodePhase::RollingBack, Some(why.clone()))
                     })
                     .await?;
-                    return self.roll_back(at, node, why).await;
+                    return on_heap(|| self.roll_back(at, node, why)).await;
                 }
                 // Its record stays, so that a resumed rollout asks only the gate again.
                 let kept = if self.spec().kind.upkeep().is_some() { "; nothing was put back" } else { "" };

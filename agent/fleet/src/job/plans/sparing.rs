@@ -1,16 +1,21 @@
 //! Whether a kubelet can be replaced under the node's running pods.
 
+use std::collections::BTreeSet;
+
 use nodeagent_proto::{Problem, Result, Unit, Version};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    cluster::pods::full_name,
+    Cluster,
+    cluster::{marks, nodes::Node, pods::full_name},
     job::{
         cover::{self, Exposed},
         draft::Draft,
         envelope::Impact,
         host_facts::HostFacts,
+        record::Record,
         steps::under_pods::staying,
+        store,
     },
     scheduling::selection::is_selected,
 };
@@ -57,6 +62,29 @@ impl Sparing {
     }
 }
 
+/// Whether one of these is calm, or will be once its job in the same rollout has ended.
+async fn is_to_be_had(cluster: &Cluster, among: &BTreeSet<String>, rollout: Option<&String>) -> Result<bool> {
+    for name in among {
+        let look = async {
+            let Some(node) = cluster.get::<Node>(&cluster.all(), name).await? else { return Ok(false) };
+            if !marks::has(&node) {
+                return Ok(cover::is_calm(&node));
+            }
+            let is_ours = |record: Record| {
+                rollout.is_some() && record.facts.rollout.as_ref() == rollout && record.progress().state.is_active()
+            };
+            // The job may have ended since the Node was read.
+            Ok(store::load(cluster, name).await?.is_some_and(|(record, _)| is_ours(record))
+                || cluster.get::<Node>(&cluster.all(), name).await?.as_ref().is_some_and(cover::is_calm))
+        };
+        let can_cover: Result<bool> = cluster.once(format!("cover by {name}"), look).await;
+        if can_cover? {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
 fn drained(draft: &mut Draft, why: String) -> Impact {
     draft.plan().warnings.push(format!("It is drained all the same, since {why}"));
     Impact::Drains
@@ -83,7 +111,7 @@ pub(super) async fn under_pods(draft: &mut Draft, kubelet: Version) -> Result<Im
                 draft,
                 format!("Service {service} sends requests only to a node's own pods, and {lapse}"),
             ));
-        } else if !cover::is_to_be_had(&draft.cluster, &elsewhere, draft.record.facts.rollout.as_ref()).await? {
+        } else if !is_to_be_had(&draft.cluster, &elsewhere, draft.record.facts.rollout.as_ref()).await? {
             return Ok(drained(
                 draft,
                 format!("Service {service} has no ready endpoint on another node in service, and {lapse}"),

@@ -2,14 +2,15 @@
 
 use std::time::Duration;
 
+use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
 use nodeagent_engine::{Action, Notes, StepResult, Stop, on_heap};
-use nodeagent_proto::{Code, DeedKind, Effect, Problem, Result};
+use nodeagent_proto::{Code, DeedKind, Effect, Problem, Progress, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{CALLS, DONE, under_pods::Mark};
+use super::{CALLS, DONE};
 use crate::{
     cluster::{cordon, marks, nodes, pods::full_name},
     deeds,
@@ -17,7 +18,7 @@ use crate::{
     job::{
         context::JobContext,
         mark,
-        record::{DRAIN, Produces, Record, essentials},
+        record::{CORDON, DRAIN, MARK, Produces, Record, essentials},
     },
     machines::shield,
 };
@@ -28,6 +29,12 @@ pub fn untouched(problem: Problem) -> Stop {
         Code::Unreachable | Code::Superseded => Stop::Interrupted(problem),
         _ => Stop::Refused(problem),
     }
+}
+
+/// Other nodes may no longer cover for this one.
+fn is_marked_long_ago(progress: &Progress) -> bool {
+    let ended = progress.step(MARK).and_then(|step| step.ended).filter(|_| progress.problem.is_none());
+    ended.is_some_and(|at| Timestamp::now().duration_since(at).abs() > SignedDuration::from_secs(2))
 }
 
 impl JobContext {
@@ -64,7 +71,7 @@ impl JobContext {
     /// Before a host operation that disrupts. The job's drain may have been days ago.
     pub(super) async fn drain_unless_begun(&self, step: &str, notes: &Notes) -> Result<(), Stop> {
         let progress = self.record.get().await.progress();
-        if Mark::is_stale(&progress) && !self.has_begun_on_node(step, notes).await? {
+        if is_marked_long_ago(&progress) && !self.has_begun_on_node(step, notes).await? {
             return on_heap(|| self.mark_once_covered(notes)).await.map_err(untouched);
         }
         if !progress.is_finished(Drain::NAME) || self.has_begun_on_node(step, notes).await? {
@@ -132,7 +139,7 @@ impl Cordon {
 
 impl Action for Cordon {
     type Context = JobContext;
-    const NAME: &'static str = "cordon";
+    const NAME: &'static str = CORDON;
 
     fn summary(&self) -> String {
         let wait =

@@ -6,11 +6,11 @@ use std::{
     time::Duration,
 };
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::{ResourceExt, runtime::watcher};
 use nodeagent_engine::{Action, Notes, StepResult, on_heap};
-use nodeagent_proto::{Code, Effect, Problem, Progress, Result, Unit};
+use nodeagent_proto::{Code, Effect, Problem, Result, Unit};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::time::{Instant, sleep, timeout};
@@ -24,9 +24,9 @@ use crate::{
     },
     job::{
         context::JobContext,
-        cover::{self, Exposed},
+        cover::{self, Exposed, Running},
         mark,
-        record::{Facts, Produces, undo_id},
+        record::{Facts, MARK, Produces, undo_id},
     },
 };
 
@@ -105,35 +105,9 @@ impl JobContext {
 #[derive(Serialize, Deserialize)]
 pub struct Mark {}
 
-/// A pod as it was before the kubelet restarted.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Running {
-    /// The beginnings of their ids.
-    containers: Vec<String>,
-    was_serving: bool,
-    may_lapse: bool,
-}
-
-impl Running {
-    fn of(pod: &Pod) -> Self {
-        let statuses = pod.status.iter().flat_map(|status| status.container_statuses.iter().flatten());
-        let ids =
-            statuses.filter_map(|it| Some(it.container_id.as_ref()?.rsplit_once('/')?.1.chars().take(12).collect()));
-        Self { containers: ids.collect(), was_serving: is_ready(pod), may_lapse: cover::would_lapse(pod) }
-    }
-}
-
-impl Mark {
-    /// Whether it was so long ago that other nodes may no longer cover for this one.
-    pub(super) fn is_stale(progress: &Progress) -> bool {
-        let ended = progress.step(Self::NAME).and_then(|step| step.ended).filter(|_| progress.problem.is_none());
-        ended.is_some_and(|at| Timestamp::now().duration_since(at).abs() > SignedDuration::from_secs(2))
-    }
-}
-
 impl Action for Mark {
     type Context = JobContext;
-    const NAME: &'static str = "mark";
+    const NAME: &'static str = MARK;
 
     fn summary(&self) -> String {
         "Mark the node, once each of its Services has an endpoint elsewhere".into()
