@@ -37,6 +37,7 @@ fn service(lab: &Lab, unit: &str) -> serde_json::Value {
 }
 
 #[test]
+#[ignore = "it takes a build for Windows; `tests/run --all` runs it"]
 fn the_msi_installs_upgrades_and_uninstalls_and_its_agent_updates_itself() {
     let lab = Lab::with_windows();
     lab.send_package(Kind::Msi, None, "agent.msi");
@@ -74,6 +75,7 @@ fn the_msi_installs_upgrades_and_uninstalls_and_its_agent_updates_itself() {
 }
 
 #[test]
+#[ignore = "it takes a build for Windows; `tests/run --all` runs it"]
 fn a_windows_node_is_added_upgraded_rolled_back_and_removed() {
     let lab = Lab::with_windows();
     lab.make_windows_releases(&["1.34.0", "1.34.2", "1.34.3"]);
