@@ -36,6 +36,9 @@ fn a_patch_changes_no_container_and_loses_no_request_and_neither_does_its_rollba
     serve_alone(&lab, "probed", json!({"startupProbe": probe()}));
     lab.run(&command).exits(3).says("drained all the same, since Service default/probed").says("is a bare pod");
     lab.run("kubectl delete service probed").ok();
+    lab.on("w1", "touch /var/lib/kubelet/config.yaml").ok();
+    lab.run(&command).exits(3).says("an edit of /var/lib/kubelet/config.yaml");
+    lab.on("w1", "touch -d '1 hour ago' /var/lib/kubelet/config.yaml").ok();
     let traffic = lab.steadily(|| {
         let before = containers(&lab);
         lab.on("w1", BREAK_INSTALL).ok();
@@ -49,6 +52,26 @@ fn a_patch_changes_no_container_and_loses_no_request_and_neither_does_its_rollba
     assert!(traffic.cordoned.is_empty());
     lab.assert_serves("w1", "1.34.3");
     lab.assert_nothing_is_left_over();
+}
+
+#[test]
+#[ignore = "`tests/run --all` runs it"]
+fn a_service_keeps_an_endpoint_where_the_lapse_comes_late_and_lasts() {
+    let lab = Lab::with_worker("1.34.3");
+    for node in ["w1", "w2"] {
+        let probe = json!({"tcpSocket": {"port": 8080}, "periodSeconds": 15, "successThreshold": 3});
+        let container = json!({"name": "it", "image": "lab.local/busybox:1", "command": ["httpd", "-f", "-p", "8080"], "readinessProbe": probe});
+        let spec = json!({"nodeName": node, "terminationGracePeriodSeconds": 0, "containers": [container]});
+        lab.apply(&json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": node, "labels": {"app": "slow"}}, "spec": spec}));
+    }
+    lab.run("kubectl create service clusterip slow --tcp 8080; kubectl wait --for=condition=Ready pods --all --timeout=120s").ok();
+    let states = lab
+        .run(
+            r#"kubectl get endpointslices -l kubernetes.io/service-name=slow --watch -o jsonpath='{..conditions.ready}{"\n"}' >states &
+               nodeagent upgrade w1 w2 --to 1.34.3 --again --no-drain --max-unavailable 2 --yes >&2; sleep 20; kill $!; cat states"#,
+        )
+        .ok();
+    assert!(states.contains("false") && !states.contains("false false") && states.ends_with("true true"), "{states}");
 }
 
 /// Prints for how long, too.

@@ -34,7 +34,10 @@ fn no_drain(version: &str) -> JobSpec {
 fn serve(fleet: &Fleet, name: &str, spec: Value, nodes: &[&str]) {
     let mut endpoints = Vec::new();
     for node in nodes {
-        let (pod, container) = (format!("{name}-{node}"), json!({"name": "it", "readinessProbe": {}}));
+        let (pod, container) = (
+            format!("{name}-{node}"),
+            json!({"name": "it", "readinessProbe": {"periodSeconds": 1, "timeoutSeconds": 0}}),
+        );
         let metadata = json!({"name": pod, "namespace": "default"});
         fleet
             .objects
@@ -141,6 +144,34 @@ fn a_canary_is_taken_back_under_its_pods_and_an_abort_finishes_a_marked_node() {
         let ended = drive(fleet.abort().await, |_| false, async |_| ()).await.unwrap();
         assert_eq!(stages(&ended), "w1 done, w2 waiting");
         assert!(marked_together(&fleet).last().unwrap().is_empty());
+    });
+}
+
+#[test]
+fn a_label_that_goes_meanwhile_stops_the_restart_and_a_pod_that_is_turned_away_stops_the_rollout() {
+    run_as_the_cli(async || {
+        let job = json!({"metadata": {"name": "job", "namespace": "default"}, "spec": {"nodeName": "w1", "containers": [], "restartPolicy": "Never", "nodeSelector": {"zone": "1"}}});
+        let relabel = ("nodes", json!({"metadata": {"name": "w1", "labels": {"zone": "2"}}}));
+        let turn_away =
+            ("pods", json!({"metadata": {"name": "job"}, "status": {"phase": "Failed", "reason": "OutOfmemory"}}));
+        for (cue, (resource, change), expected, why) in [
+            ("Check that a probe pod", relabel, "w1 rolled-back, w2 waiting", "no longer suit default/job"),
+            (
+                "Run kubeadm upgrade node",
+                turn_away,
+                "w1 failed, w2 waiting",
+                "have not outlived the kubelet's restart: default/job",
+            ),
+        ] {
+            let fleet = Fleet::of(2).await;
+            fleet.objects.apply("pods", job.clone());
+            let planned = fleet.plan(no_drain("1.31.9"), Pace::default(), Local::default()).await.unwrap();
+            let ended = drive(planned, move |said| said.contains(cue), async |_| fleet.objects.apply(resource, change))
+                .await
+                .unwrap();
+            assert_eq!(stages(&ended), expected);
+            assert!(ended.outcome().unwrap_err().1.detail.contains(why));
+        }
     });
 }
 

@@ -1,10 +1,12 @@
 //! What the next start of the kubelet or containerd would really run, from the disk.
 
 use std::{
+    collections::BTreeSet,
     io::Read,
     path::{Path, PathBuf},
 };
 
+use jiff::Timestamp;
 use nodeagent_proto::{Problem, Result, Unit};
 use serde_json::Value;
 
@@ -65,6 +67,25 @@ pub fn stand_in_for_package(paths: &Paths, name: &str, program: &Path) -> Option
 impl Launch {
     pub fn flags(&self) -> Vec<Flag> {
         Flag::parse_all(self.arguments.iter().map(|argument| argument.text.clone()))
+    }
+
+    /// The files behind a kubelet's flags and settings that have been written since that moment.
+    pub fn edited_since(&self, paths: &Paths, start: Timestamp) -> BTreeSet<PathBuf> {
+        let drop_ins = Flag::last(&self.flags(), "config-dir").and_then(|dir| files::list(&paths.join(dir)).ok());
+        let sources = self.arguments.iter().map(|argument| paths.join(&argument.source));
+        let is_later = |file: &PathBuf| {
+            let written = file
+                .metadata()
+                .ok()
+                .filter(|it| it.is_file())
+                .and_then(|it| Timestamp::try_from(it.modified().ok()?).ok());
+            written.is_some_and(|at| at.as_second() > start.as_second() + 1)
+        };
+        sources
+            .chain([self.kubelet_config_file(paths)])
+            .chain(drop_ins.into_iter().flatten())
+            .filter(is_later)
+            .collect()
     }
 
     pub fn words(&self) -> Vec<String> {

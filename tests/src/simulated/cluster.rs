@@ -83,7 +83,7 @@ impl Objects {
         if resource == "nodes" && self.allocates_ranges && object["spec"]["podCIDRs"].is_null() {
             object["spec"]["podCIDRs"] = json!([format!("10.245.{}.0/24", self.history.len() % 256)]);
         }
-        if resource == "pods" && object["status"]["phase"] != "Pending" {
+        if resource == "pods" && !matches!(object["status"]["phase"].as_str(), Some("Pending" | "Failed")) {
             object["status"] =
                 json!({"phase": "Running", "podIP": "192.0.2.99", "conditions": [{"type": "Ready", "status": "True"}]});
         } else if let Some((version, boot)) = self.kubelets.get(&name).filter(|_| resource == "nodes") {

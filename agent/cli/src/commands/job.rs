@@ -43,7 +43,7 @@ pub async fn run(job: Job, node: &str, ui: &Ui) -> Outcome {
     ui.set_for(node, "report", &report);
     report.result().map_err(|problem| Failure::ended(report.progress.state, problem))?;
     ui.print(&render::plan::report(&report));
-    Ok(())
+    report.harm().map_or(Ok(()), |harm| Err(Failure::failed(harm)))
 }
 
 /// Says whether it ran.

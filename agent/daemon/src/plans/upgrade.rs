@@ -65,6 +65,15 @@ impl Planner<'_> {
         }
     }
 
+    /// Nothing shows what such a file held before, so any of them may cost a running pod its place.
+    async fn edits_not_in_force(&self) -> Vec<String> {
+        let (host, paths) = (self.host, &self.host.paths);
+        let started = host.services.state(Unit::Kubelet).await.ok().and_then(|kubelet| kubelet.since);
+        let edited =
+            host.launch(Unit::Kubelet).await.ok().zip(started).map(|(launch, at)| launch.edited_since(paths, at));
+        edited.into_iter().flatten().map(|file| format!("an edit of {} since it started", paths.show(&file))).collect()
+    }
+
     pub(super) async fn prepare(
         &self,
         upgrade: &Upgrade,
@@ -85,7 +94,8 @@ impl Planner<'_> {
         let merged = self.plan_merge(&mut plan, upgrade, &cluster)?;
         let now = files::read_yaml(&files.kubelet_config()).ok().flatten();
         let harsh = now.zip(merged.as_ref()).map(|(now, then)| settings::changes_that_need_a_drain(&now, then));
-        plan.facts.insert("settings_that_need_a_drain".into(), harsh.unwrap_or_default().join(", "));
+        let harsh = [harsh.unwrap_or_default(), self.edits_not_in_force().await].concat();
+        plan.facts.insert("settings_that_need_a_drain".into(), harsh.join(", "));
         self.check_later_versions(&mut plan).await?;
         // What one minor needs, every later one needs too.
         let last = self.later_versions.last().unwrap_or(&upgrade.version);

@@ -19,7 +19,7 @@ use tokio::{
 use super::{
     fence::Fence,
     known_as::KnownAs,
-    memory::{Memory, recall},
+    memory::{MOMENT, Memory, recall},
 };
 
 const CALL_LIMIT: Duration = Duration::from_secs(20);
@@ -133,7 +133,7 @@ impl Cluster {
         what: impl Into<String>,
         look: impl Future<Output = T>,
     ) -> impl Future<Output = T> {
-        recall(self.memory.as_deref().filter(|memory| !memory.is_brief), what.into(), look)
+        recall(self.memory.as_deref().filter(|memory| !memory.is_brief), (what.into(), MOMENT), look)
     }
 
     /// Shared within a preview, and for a moment within a rollout.
@@ -142,7 +142,16 @@ impl Cluster {
         what: impl Into<String>,
         look: impl Future<Output = T>,
     ) -> impl Future<Output = T> {
-        recall(self.memory.as_deref(), what.into(), look)
+        recall(self.memory.as_deref(), (what.into(), MOMENT), look)
+    }
+
+    /// The same for a minute, for what is dear to look up and slow to change.
+    pub(super) fn lately<T: Any + Clone + Send + Sync>(
+        &self,
+        what: &str,
+        look: impl Future<Output = T>,
+    ) -> impl Future<Output = T> {
+        recall(self.memory.as_deref(), (what.into(), Duration::from_secs(60)), look)
     }
 
     pub fn fenced(&self, fence: Fence) -> Self {
@@ -300,26 +309,6 @@ impl Cluster {
                 return Ok(items);
             }
         }
-    }
-
-    /// Whether any object is wanted. It reads no further page than it must.
-    pub(crate) async fn has_any<K: Object>(
-        &self,
-        api: &Api<K>,
-        filter: ListParams,
-        mut is_wanted: impl FnMut(&K) -> bool,
-    ) -> Result<bool> {
-        let (attempt, mut page) = (format!("listing {}", K::plural(&())), filter.limit(20));
-        let read = async |page: &ListParams| self.read(&attempt, || self.page(api, page)).await.map(Arc::new);
-        let mut found = self.recently(format!("{attempt} with {:?}", page.label_selector), read(&page)).await?;
-        while !found.items.iter().any(&mut is_wanted) {
-            let Some(token) = found.metadata.continue_.as_ref().filter(|token| !token.is_empty()) else {
-                return Ok(false);
-            };
-            page = page.limit(500).continue_token(token);
-            found = read(&page).await?;
-        }
-        Ok(true)
     }
 
     /// The same connection, for the upkeep of a Lease, which no fence may hold up.

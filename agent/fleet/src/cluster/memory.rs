@@ -12,7 +12,7 @@ use tokio::{sync::OnceCell, time::Instant};
 use crate::lock;
 
 /// No longer than planning one node takes anyway.
-const MOMENT: Duration = Duration::from_secs(2);
+pub(super) const MOMENT: Duration = Duration::from_secs(2);
 
 type Answer = Arc<OnceCell<Box<dyn Any + Send + Sync>>>;
 
@@ -20,7 +20,7 @@ type Answer = Arc<OnceCell<Box<dyn Any + Send + Sync>>>;
 pub(super) struct Memory {
     /// It keeps each answer only for a moment.
     pub is_brief: bool,
-    /// Each with when it was asked for.
+    /// Each with when a brief memory drops it.
     answers: Mutex<HashMap<String, (Instant, Answer)>>,
 }
 
@@ -33,23 +33,23 @@ impl Memory {
         lock(&self.answers).clear();
     }
 
-    fn cell(&self, what: String) -> Answer {
+    fn cell(&self, what: String, lasts: Duration) -> Answer {
         let answers = &mut lock(&self.answers);
         if self.is_brief {
-            answers.retain(|_, (asked, _)| asked.elapsed() < MOMENT);
+            answers.retain(|_, (until, _)| Instant::now() < *until);
         }
-        answers.entry(what).or_insert_with(|| (Instant::now(), Answer::default())).1.clone()
+        answers.entry(what).or_insert_with(|| (Instant::now() + lasts, Answer::default())).1.clone()
     }
 }
 
 /// Only the first to ask looks.
 pub(super) fn recall<T: Any + Clone + Send + Sync, F: Future<Output = T>>(
     memory: Option<&Memory>,
-    what: String,
+    (what, lasts): (String, Duration),
     look: F,
 ) -> impl Future<Output = T> + use<T, F> {
     // On the heap, or each layer here would hold a copy of it.
-    let (cell, look) = (memory.map(|memory| memory.cell(what)), Box::pin(look));
+    let (cell, look) = (memory.map(|memory| memory.cell(what, lasts)), Box::pin(look));
     async move {
         let Some(cell) = cell else { return look.await };
         let found = cell.get_or_init(|| async { Box::new(look.await) as Box<dyn Any + Send + Sync> }).await;

@@ -49,17 +49,27 @@ pub(crate) async fn all(cluster: &Cluster) -> Result<Arc<Vec<Node>>> {
     cluster.once("nodes", async { list(cluster, None).await.map(Arc::new) }).await
 }
 
-/// Whether any node is wanted. `selector` may rule out some beforehand.
+/// Whether any node is wanted. `selector` names the likeliest, which are looked at first.
 pub(crate) async fn any(
     cluster: &Cluster,
     selector: Option<String>,
-    is_wanted: impl FnMut(&Node) -> bool,
+    mut is_wanted: impl FnMut(&Node) -> bool,
 ) -> Result<bool> {
     if cluster.is_remembering() {
         return Ok(all(cluster).await?.iter().any(is_wanted));
     }
-    let filter = ListParams { label_selector: selector, ..ListParams::default() };
-    cluster.has_any(&cluster.all(), filter, is_wanted).await
+    let (api, page) = (cluster.all(), ListParams { label_selector: selector, ..ListParams::default() }.limit(20));
+    let read = async { cluster.read("listing nodes", || cluster.page(&api, &page)).await.map(Arc::new) };
+    let first = cluster.recently(format!("nodes with {:?}", page.label_selector), read).await?;
+    if first.iter().any(&mut is_wanted) {
+        return Ok(true);
+    }
+    if first.metadata.continue_.as_ref().is_none_or(String::is_empty) {
+        return Ok(false);
+    }
+    // Fifty nodes in flight must not each read thousands.
+    let all = cluster.lately("nodes", async { list(cluster, None).await.map(Arc::new) }).await?;
+    Ok(all.iter().filter(|node| first.iter().all(|seen| seen.metadata.name != node.metadata.name)).any(is_wanted))
 }
 
 /// A few Ready nodes that the selector matches. An empty selector matches all.

@@ -10,7 +10,7 @@ use std::{
 };
 
 use k8s_openapi::api::{
-    core::v1::{Container, Node, Pod, Service},
+    core::v1::{Container, Node, Pod, Probe, Service},
     discovery::v1::{Endpoint, EndpointSlice},
 };
 use kube::{ResourceExt, api::ListParams};
@@ -33,12 +33,14 @@ pub fn forgets_readiness(kubelet: Version) -> bool {
     kubelet.series() < FIRST_TO_KEEP_READINESS
 }
 
+fn containers(pod: &Pod) -> impl Iterator<Item = &Container> {
+    pod.spec.iter().flat_map(|spec| spec.containers.iter().chain(spec.init_containers.iter().flatten()))
+}
+
 /// Whether it serves now, and would not for a moment.
 pub fn would_lapse(pod: &Pod) -> bool {
     let is_probed = |it: &Container| it.readiness_probe.is_some() || it.startup_probe.is_some();
-    let mut containers =
-        pod.spec.iter().flat_map(|spec| spec.containers.iter().chain(spec.init_containers.iter().flatten()));
-    is_live(pod) && is_ready(pod) && containers.any(is_probed)
+    is_live(pod) && is_ready(pod) && containers(pod).any(is_probed)
 }
 
 /// A Service that would lose every endpoint that it has on one node.
@@ -117,15 +119,29 @@ pub struct Running {
     /// The beginnings of their ids.
     pub containers: Vec<String>,
     pub was_serving: bool,
-    pub may_lapse: bool,
+    /// For how long after a kubelet's start it may yet turn unready. `None` if it has no such probe.
+    pub lapse_seconds: Option<u64>,
+}
+
+/// A kubelet first probes at a random moment of the period, and the lapse comes with the first result.
+fn probing_seconds(container: &Container) -> u64 {
+    let number = |given: Option<i32>, default| given.map_or(default, |it| it.unsigned_abs().into());
+    let of = |probe: &Probe| {
+        number(probe.period_seconds, 10) * number(probe.success_threshold, 1) + number(probe.timeout_seconds, 1)
+    };
+    container.startup_probe.iter().chain(&container.readiness_probe).map(of).sum()
 }
 
 impl Running {
     pub fn of(pod: &Pod) -> Self {
-        let statuses = pod.status.iter().flat_map(|status| status.container_statuses.iter().flatten());
+        // Sidecars are among the init containers.
+        let lists = pod.status.iter().flat_map(|status| [&status.container_statuses, &status.init_container_statuses]);
+        let running =
+            lists.flatten().flatten().filter(|it| it.state.as_ref().is_some_and(|state| state.running.is_some()));
         let ids =
-            statuses.filter_map(|it| Some(it.container_id.as_ref()?.rsplit_once('/')?.1.chars().take(12).collect()));
-        Self { containers: ids.collect(), was_serving: is_ready(pod), may_lapse: would_lapse(pod) }
+            running.filter_map(|it| Some(it.container_id.as_ref()?.rsplit_once('/')?.1.chars().take(12).collect()));
+        let lapse_seconds = containers(pod).map(probing_seconds).max().filter(|_| would_lapse(pod));
+        Self { containers: ids.collect(), was_serving: is_ready(pod), lapse_seconds }
     }
 }
 
@@ -193,6 +209,22 @@ mod tests {
         );
         let show = |it: Exposed| if it.is_local { "local".into() } else { Vec::from_iter(it.elsewhere).join(" ") };
         found.into_iter().map(show).collect()
+    }
+
+    #[test]
+    fn a_pod_may_lapse_until_its_slowest_container_is_probed_and_its_sidecar_is_watched_too() {
+        let status = |id, state: &str| json!({"name": "", "image": "", "imageID": "", "ready": true, "restartCount": 0, "containerID": id, "state": {state: {"exitCode": 0}}});
+        let slow = json!({"name": "", "readinessProbe": {"periodSeconds": 30, "successThreshold": 3}});
+        let pod = json!({
+            "spec": {"containers": [slow], "initContainers": [{"name": "", "startupProbe": {}}]},
+            "status": {
+                "conditions": [{"type": "Ready", "status": "True"}],
+                "containerStatuses": [status("c://main", "running")],
+                "initContainerStatuses": [status("c://init", "terminated"), status("c://sidecar", "running")],
+            },
+        });
+        let running = Running::of(&serde_json::from_value(pod).unwrap());
+        assert_eq!((running.lapse_seconds, running.containers.join(" ")), (Some(91), "main sidecar".into()));
     }
 
     #[test]

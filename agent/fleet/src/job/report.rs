@@ -92,6 +92,11 @@ impl Report {
         CheckPods::output(&self.progress).map(|outlived| outlived.lines()).unwrap_or_default()
     }
 
+    /// What it has done to those pods, though it has succeeded.
+    pub fn harm(&self) -> Option<Problem> {
+        CheckPods::output(&self.progress)?.harm()
+    }
+
     /// Where a control plane's backup went.
     pub fn backup(&self) -> Option<String> {
         CopyBackup::output(&self.progress).map(|copied| copied.backup)

@@ -92,6 +92,7 @@ impl RolloutRunner {
     async fn run_job(&self, at: usize, node: &str, job: Job) -> Result<Turn> {
         let (plan, show, notes) = (job.plan().clone(), self.show_step(at), self.notes_of(node));
         let (is_new, unfinished) = (job.progress().steps.is_empty(), job.unfinished());
+        let had_ended = job.progress().state.is_final();
         let (in_flight, has_moved) = (self.in_flight.clone(), self.has_moved.clone());
         if job.has_node_out() {
             lock(&in_flight).out_of_service.insert(at);
@@ -114,7 +115,12 @@ impl RolloutRunner {
                 if let Target { started: Some(start), spent, .. } = &mut lock(&self.rollout).targets[at] {
                     report.spend(spent, *start);
                 }
-                self.conclude(node, report).await?
+                // Whoever resumes after that has seen it.
+                let harm = report.harm().filter(|_| !had_ended);
+                match (self.conclude(node, report).await?, harm) {
+                    (Turn::Done(..), Some(harm)) => Turn::Failed(NodePhase::Failed, harm),
+                    (turn, _) => turn,
+                }
             }
             Ran::Through(Err(problem)) => Turn::Failed(NodePhase::Failed, unfinished(problem)),
             Ran::NotBegun(problem) => {
@@ -287,7 +293,7 @@ impl RolloutRunner {
         let is_deferred =
             stage == NodePhase::Deferred || (stage == NodePhase::Refused && self.header().is_unattended());
         let (stage, ended) = (if is_deferred { NodePhase::Deferred } else { stage }, Some(Timestamp::now()));
-        if stage != NodePhase::Done || lock(&self.rollout).targets[at].goes_alone() {
+        if stage.is_failure() || lock(&self.rollout).targets[at].goes_alone() {
             self.cluster.forget();
         }
         lock(&self.in_flight).out_of_service.remove(&at);

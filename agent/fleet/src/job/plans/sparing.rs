@@ -14,10 +14,9 @@ use crate::{
         envelope::Impact,
         host_facts::HostFacts,
         record::Record,
-        steps::under_pods::staying,
+        steps::under_pods::{staying, unsuited},
         store,
     },
-    scheduling::selection::is_selected,
 };
 
 /// Whether an upgrade spares the node's pods where it can.
@@ -54,9 +53,10 @@ impl Sparing {
                 "its agent is too old to say whether running pods would outlive the new kubelet's settings",
                 format!("run `nodeagent self-update {}`", draft.name),
             )),
-            (_, Some(settings)) if !settings.is_empty() => {
-                Ok(drained(draft, format!("running pods may not outlive the kubelet's new {settings}")))
-            }
+            (_, Some(settings)) if !settings.is_empty() => Ok(drained(
+                draft,
+                format!("running pods may not outlive these changes of the kubelet's settings: {settings}"),
+            )),
             _ => under_pods(draft, to).await,
         }
     }
@@ -97,10 +97,7 @@ pub(super) async fn under_pods(draft: &mut Draft, kubelet: Version) -> Result<Im
         return Ok(Impact::ReplacesKubelet);
     }
     let pods = draft.pods().await?;
-    // A kubelet that starts admits its pods afresh.
-    if let Some(pod) = staying(&pods).find(|pod| pod.spec.as_ref().is_some_and(|spec| !is_selected(&draft.node, spec)))
-    {
-        let why = format!("the node's labels no longer suit {}, which a new kubelet would end", full_name(pod));
+    if let Some(why) = unsuited(&draft.node, &pods) {
         return Ok(drained(draft, why));
     }
     let lapsing = if cover::forgets_readiness(kubelet) { &pods[..] } else { &[] };

@@ -28,16 +28,25 @@ use crate::{
         mark,
         record::{Facts, MARK, Produces, undo_id},
     },
+    scheduling::selection::is_selected,
 };
 
 const AFTER_AN_UNDO: u64 = 30;
+/// In seconds. It keeps the wait within the step's deadline.
+const LONGEST_LAPSE: u64 = 15 * 60;
 const POLL: Duration = Duration::from_millis(500);
 /// For a kubelet to report on its first pod, and then on each further one at its default 50 requests a second.
-const REPORTING: (Duration, Duration) = (Duration::from_secs(3), Duration::from_millis(50));
+const REPORTING: (Duration, Duration) = (Duration::from_secs(1), Duration::from_millis(50));
 
 /// Those that a patch leaves running.
 pub fn staying(pods: &[Pod]) -> impl Iterator<Item = &Pod> {
     pods.iter().filter(|pod| is_live(pod) && phase(pod) == "Running" && !is_mirror(pod) && !is_probe(pod))
+}
+
+/// A kubelet that starts admits its pods afresh.
+pub fn unsuited(node: &Node, pods: &[Pod]) -> Option<String> {
+    let pod = staying(pods).find(|pod| pod.spec.as_ref().is_some_and(|spec| !is_selected(node, spec)))?;
+    Some(format!("the node's labels no longer suit {}, which a new kubelet would end", full_name(pod)))
 }
 
 impl JobContext {
@@ -74,8 +83,12 @@ impl JobContext {
         // Pods that a dead kubelet left Ready gain nothing by waiting.
         let is_reporting = self.host(notes).await?.service(Unit::Kubelet).is_some_and(|kubelet| kubelet.running);
         loop {
+            let node = nodes::get(&cluster, &self.node).await?;
             let choosing = self.budget.cover.begin_choosing().await;
             let pods = nodes::pods(&cluster, &self.node).await?;
+            if let Some(why) = unsuited(&node, &pods).filter(|_| is_reporting) {
+                return Err(Problem::blocked(why, "put the label back, or run the same command, which then drains"));
+            }
             let exposed =
                 cover::exposed(&cluster, &self.node, if may_lapse && is_reporting { &pods } else { &[] }).await?;
             let why = match self.find_cover(&exposed).await? {
@@ -139,6 +152,10 @@ pub struct Outlived {
     /// With the containers that they had before.
     pub predating: Vec<String>,
     pub restarted: Vec<String>,
+    /// The new kubelet has not admitted them.
+    pub ended: Vec<String>,
+    /// The node has, in the middle of the job.
+    pub has_rebooted: bool,
 }
 
 impl Produces for CheckPods {
@@ -146,10 +163,21 @@ impl Produces for CheckPods {
 }
 
 impl Outlived {
+    /// What no further node must suffer. One container may have crashed by chance. It is no reason for an undo, whose
+    /// own restart of the kubelet would do the same again.
+    pub fn harm(&self) -> Option<Problem> {
+        let harmed = [&self.ended[..], &self.restarted].concat().join(", ");
+        let problem = Problem::failed(format!("these pods have not outlived the kubelet's restart: {harmed}"))
+            .state("it is at the new version, and serving")
+            .remedy("see their events, and look for a startup probe that passes only once; or upgrade the other nodes with a drain");
+        (!self.has_rebooted && (self.restarted.len() > 1 || !self.ended.is_empty())).then_some(problem)
+    }
+
     pub fn lines(&self) -> Vec<String> {
         let lists = [
             ("These pods predate the patch", &self.predating),
             ("These pods had a container restart", &self.restarted),
+            ("The new kubelet has ended these pods", &self.ended),
         ];
         lists
             .iter()
@@ -167,7 +195,7 @@ fn ready_since(pod: &Pod) -> Option<Timestamp> {
 
 impl CheckPods {
     /// Returns those of `before` that are still there, once all that served do again. A pod's Ready may be the word of the
-    /// kubelet before, so it counts only if it is newer than this one, or this one has had time to take it back.
+    /// kubelet before, so it counts only if it is newer than this one, or this one has had time to probe the pod.
     async fn wait(&self, context: &JobContext, before: &BTreeMap<String, Running>, notes: &Notes) -> Result<Vec<Pod>> {
         let record = context.record.get().await;
         let verified = {
@@ -178,6 +206,7 @@ impl CheckPods {
         let reporting = REPORTING.0 + REPORTING.1 * u32::try_from(before.len()).unwrap_or(0);
         let forgets = record.step::<Verify>().is_none_or(|verify| cover::forgets_readiness(verify.version));
         let kubelet_started = context.host(notes).await?.service(Unit::Kubelet).and_then(|kubelet| kubelet.since);
+        let slowest = before.values().filter_map(|it| it.lapse_seconds).max().unwrap_or(0).min(LONGEST_LAPSE);
         let only_own = watcher::Config::default().fields(&format!("spec.nodeName={}", context.node));
         let (mut watch, mut started) = (Watch::<Pod>::new(context.cluster.all(), only_own), Instant::now());
         loop {
@@ -190,7 +219,7 @@ impl CheckPods {
                 watch.failure = None;
                 continue;
             }
-            let has_reported = !forgets || Timestamp::now().duration_since(verified).unsigned_abs() > reporting;
+            let passed = Timestamp::now().duration_since(verified).unsigned_abs().saturating_sub(reporting).as_secs();
             let known = |pod: &Pod| {
                 before.get(pod.metadata.uid.as_ref()?).filter(|_| pod.metadata.deletion_timestamp.is_none())
             };
@@ -198,18 +227,19 @@ impl CheckPods {
                 let is_fresh = ready_since(pod)
                     .zip(kubelet_started)
                     .is_some_and(|(at, start)| at.as_second() >= start.as_second());
-                known(pod).is_some_and(|it| {
-                    it.was_serving && is_live(pod) && !(is_ready(pod) && (!it.may_lapse || is_fresh || has_reported))
-                })
+                let may_yet_lapse = |it: &Running| {
+                    forgets && !is_fresh && it.lapse_seconds.is_some_and(|most| passed < most.min(LONGEST_LAPSE))
+                };
+                known(pod).is_some_and(|it| it.was_serving && is_live(pod) && (!is_ready(pod) || may_yet_lapse(it)))
             };
             let Some(awaited) = watch.objects().find(is_awaited) else {
                 return Ok(watch.objects().filter(|pod| known(pod).is_some()).cloned().collect());
             };
-            if started.elapsed().as_secs() > self.seconds {
+            if started.elapsed().as_secs() > self.seconds + slowest && !is_ready(awaited) {
                 let detail = format!("{} served before, and is not ready under the new kubelet", full_name(awaited));
                 return Err(Problem::new(Code::Timeout, detail).remedy("see its events with `kubectl describe pod`"));
             }
-            notes.say(format!("waiting for {} to be ready", full_name(awaited)));
+            notes.say(format!("waiting until the new kubelet has found {} ready", full_name(awaited)));
         }
     }
 }
@@ -243,19 +273,16 @@ impl Action for CheckPods {
             pod.spec.as_ref().and_then(|spec| spec.restart_policy.as_deref()).is_none_or(|policy| policy == "Always")
                 && was(pod).is_some_and(|it| it.was_serving)
         };
-        let outlived = Outlived {
+        // With a reason such as NodeAffinity or OutOfmemory, which a program's own failure lacks.
+        let is_turned_away =
+            |pod: &&Pod| phase(pod) == "Failed" && pod.status.as_ref().is_some_and(|it| it.reason.is_some());
+        let is_restarted = |pod: &&Pod| is_meant_to_last(pod) && !has_lasted(pod) && !is_turned_away(pod);
+        Ok(json!(Outlived {
             predating: pods.iter().filter(has_lasted).map(full_name).collect(),
-            restarted: pods.iter().filter(is_meant_to_last).filter(|pod| !has_lasted(pod)).map(full_name).collect(),
-        };
-        // One may have crashed by chance. More are the kubelet's doing, and no further node must get it.
-        let is_harmful =
-            outlived.restarted.len() > 1 || pods.iter().filter(is_meant_to_last).any(|pod| phase(pod) == "Failed");
-        if is_harmful && boot_id == Some(context.host(notes).await?.system.boot_id) {
-            let detail =
-                format!("the new kubelet has ended containers of these pods: {}", outlived.restarted.join(", "));
-            return Err(Problem::failed(detail).remedy("take this version with a drain").into());
-        }
-        Ok(json!(outlived))
+            restarted: pods.iter().filter(is_restarted).map(full_name).collect(),
+            ended: pods.iter().filter(is_turned_away).map(full_name).collect(),
+            has_rebooted: boot_id != Some(context.host(notes).await?.system.boot_id),
+        }))
     }
 }
 
