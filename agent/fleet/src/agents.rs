@@ -48,7 +48,9 @@ impl Agents {
             return Ok(client.clone());
         }
         let client = self.reach(Expected { node: node.to_owned(), token: None }, address)?;
-        kept.map(|kept| kept.set((address.map(Into::into), client.clone())));
+        if let Some(kept) = kept {
+            kept.get_or_init(|| (address.map(Into::into), client.clone()));
+        }
         Ok(client)
     }
 
