@@ -32,9 +32,12 @@ impl Version {
         (self.major, self.minor)
     }
 
-    /// Whether a kubelet of this series is more than the three minors behind that this apiserver supports.
+    /// The minors that a kubelet may be behind its apiserver.
+    pub const MOST_BEHIND: u32 = 3;
+
+    /// Whether a kubelet of this series is further behind than this apiserver supports.
     pub fn has_outrun(self, (major, minor): (u32, u32)) -> bool {
-        (major, minor.saturating_add(3)) < self.series()
+        (major, minor.saturating_add(Self::MOST_BEHIND)) < self.series()
     }
 
     /// Whether a control plane at this version may go to that series: its own, or the next.

@@ -32,7 +32,7 @@ TOOLS = ["floor", "nodeagent", "ansible"]
 parser = argparse.ArgumentParser(prog="tests/benchmark", description=__doc__, epilog="Example: tests/benchmark drain --rounds 5")
 parser.add_argument("parts", nargs="*", metavar="PART", help=f"by default all: {', '.join(PARTS)}")
 parser.add_argument("--rounds", type=int, default=5, help="of worker, three, patch, drain and restore (default: 5)")
-parser.add_argument("--only", choices=TOOLS, help="run no other tool in worker, three and patch")
+parser.add_argument("--only", choices=TOOLS, action="append", help="run no other tool in worker, three and patch; repeatable")
 parser.add_argument("--samples", type=Path, help="write every sample to this JSON file (default: target/benchmark.json)")
 parser.add_argument("--check", action="store_true", help=argparse.SUPPRESS)
 arguments = parser.parse_args()
@@ -48,7 +48,8 @@ for part in arguments.parts or PARTS:
     measure, is_repeated = PARTS[part]
     for turn in range(arguments.rounds if is_repeated else 1):
         # Each round has another tool first, so that a drift of the machine favours none.
-        tools = [arguments.only] if arguments.only else TOOLS[turn % 3 :] + TOOLS[: turn % 3]
+        tools = arguments.only or TOOLS
+        tools = tools[turn % len(tools) :] + tools[: turn % len(tools)]
         for name, value in measure(tools):
             samples.setdefault(name, []).append(value)
             print(f"{name}: {value:.3f}", file=sys.stderr)

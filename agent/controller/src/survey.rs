@@ -160,11 +160,10 @@ impl Controller {
         nodes.retain(|node| self.memory().facts.get(&node.name).is_none_or(|facts| !facts.is_unreachable()));
         // Control planes go first, so what they are offered counts.
         nodes.sort_by_key(|node| (node.is_marked, !node.is_control_plane));
-        let request = Intent::StagePackages { version: minor.clone(), cluster_kubelet_config: false }.into();
         let mut failure = Problem::failed("no node can be asked");
         for node in nodes.iter().take(3) {
-            match async { self.agent(node)?.plan(&request).await }.await {
-                Ok(plan) => return Ok(HostFacts::of(&plan).package_version.and_then(|it| Version::within(&it))),
+            match async { HostFacts::newest_patch(&self.agent(node)?, minor).await }.await {
+                Ok(offered) => return Ok(offered),
                 Err(problem) => failure = problem.during(&node.name),
             }
         }

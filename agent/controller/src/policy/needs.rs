@@ -12,9 +12,6 @@ use crate::{
     view::{Memory, Offers},
 };
 
-/// Minors, of a kubelet behind its apiserver.
-const MOST_BEHIND: u32 = 3;
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Work {
     Containerd,
@@ -87,9 +84,9 @@ fn next_stop(
         () if pools_with(|_| true) == 1 => u32::MAX,
         // Their apiservers must stay within one minor of each other.
         () if pools_with(|node| node.is_control_plane) > 1 => {
-            (oldest + MOST_BEHIND).clamp(control_planes, control_planes + 1)
+            (oldest + Version::MOST_BEHIND).clamp(control_planes, control_planes + 1)
         }
-        () => (oldest + MOST_BEHIND).max(control_planes),
+        () => (oldest + Version::MOST_BEHIND).max(control_planes),
     };
     if (major, minor) < declared.series() {
         return format!("{major}.{minor}").parse().ok();
@@ -97,7 +94,7 @@ fn next_stop(
     if declared.names_a_patch() {
         return Some(declared.clone());
     }
-    memory.newest_patch.as_ref()?.value.map_or(Some(declared.clone()), |patch| patch.to_string().parse().ok())
+    Some(memory.newest_patch.as_ref()?.value.map_or(declared.clone(), Into::into))
 }
 
 /// In the order that they go in: a later minor may need the later containerd, and workers try a patch before control planes.
@@ -111,7 +108,7 @@ pub fn needs<'a>(policy: &PolicySpec, pools: &'a [Pool<'a>], memory: &Memory, ma
             .zip(stop.as_ref())
             .is_some_and(|(declared, stop)| stop.series() < declared.version.series());
     let passes_by = |node: &NodeView, runs: Version, stop: &VersionRequest| {
-        is_passing && !node.is_control_plane && runs.minor + MOST_BEHIND > stop.series().1
+        is_passing && !node.is_control_plane && runs.minor + Version::MOST_BEHIND > stop.series().1
     };
     let lags = |node: &NodeView| {
         node.version

@@ -186,7 +186,7 @@ impl Controller {
 
     fn repair_rollout(Due { node, remedy, rollout, .. }: &Due) -> RolloutSpec {
         let mut changes = Changes::default();
-        match node.version.and_then(|runs| runs.to_string().parse().ok()).filter(|_| *remedy == Remedy::Rejoin) {
+        match node.version.map(Into::into).filter(|_| *remedy == Remedy::Rejoin) {
             Some(version) => {
                 changes.kubernetes =
                     Some(KubernetesChange { version, rejoin: true, passing: false, patch_disruption: None })

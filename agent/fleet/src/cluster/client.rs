@@ -5,29 +5,27 @@ use std::{any::Any, sync::Arc, time::Duration};
 use k8s_openapi::api::core::v1::Pod;
 use kube::{
     Api, Config, Resource,
-    api::{GetParams, ListParams, ObjectList},
+    api::{ListParams, ObjectList},
     core::{Request, Status},
 };
-use nodeagent_proto::{Code, Context, Problem, Result, Version, causes};
+use nodeagent_engine::on_heap;
+use nodeagent_proto::{Code, Context, Problem, Result, Version};
 use reqwest::header::{CONNECTION, HeaderValue};
 use serde::de::DeserializeOwned;
 use tokio::{
-    sync::Semaphore,
-    time::{Instant, sleep, timeout},
+    sync::{Semaphore, SemaphorePermit},
+    time::timeout,
 };
 
 use super::{
     fence::Fence,
     known_as::KnownAs,
     memory::{MOMENT, Memory, recall},
+    tries::Tries,
 };
 
-const CALL_LIMIT: Duration = Duration::from_secs(20);
+pub(super) const CALL_LIMIT: Duration = Duration::from_secs(20);
 const OUTAGE_LIMIT: Duration = Duration::from_secs(300);
-/// For an apiserver that refuses a call and does not say that it is ready.
-const STARTUP_LIMIT: Duration = Duration::from_secs(60);
-/// For an apiserver that asks us to slow down, even before any work has begun.
-const THROTTLE_LIMIT: Duration = Duration::from_secs(60);
 /// Each takes one of the apiserver's few hundred seats, and a connection with up to 1 MiB of buffers.
 const CALLS_AT_ONCE: usize = 32;
 
@@ -48,8 +46,8 @@ impl<K: Resource<DynamicType = ()> + Clone + DeserializeOwned + std::fmt::Debug 
 pub struct Cluster {
     pub client: kube::Client,
     pub known_as: KnownAs,
-    patience: Duration,
-    waiting: Arc<dyn Fn(&str) + Send + Sync>,
+    pub(super) patience: Duration,
+    pub(super) waiting: Arc<dyn Fn(&str) + Send + Sync>,
     /// A rollout's Lease, a node's, or both.
     fences: Vec<Fence>,
     calls: Arc<Semaphore>,
@@ -71,10 +69,6 @@ pub fn refusal(attempt: &str, status: &Status) -> Problem {
 
 pub(crate) fn is_denial(status: &Status) -> bool {
     [401, 403].contains(&status.code)
-}
-
-fn is_passing(status: &Status) -> bool {
-    status.code == 429 || status.code >= 500
 }
 
 impl Cluster {
@@ -123,7 +117,7 @@ impl Cluster {
         self.memory.iter().for_each(|memory| memory.clear());
     }
 
-    pub(super) fn is_remembering(&self) -> bool {
+    pub(crate) fn is_remembering(&self) -> bool {
         self.memory.as_ref().is_some_and(|memory| !memory.is_brief)
     }
 
@@ -174,60 +168,32 @@ impl Cluster {
             .remedy("check that kubectl works with the same kubeconfig, then run the same command again")
     }
 
-    async fn is_ready(&self) -> bool {
-        let Ok(request) = Request::new("").get("readyz", &GetParams::default()) else { return false };
-        timeout(CALL_LIMIT, self.client.request_text(request)).await.is_ok_and(|answer| answer.is_ok())
-    }
-
     async fn call<T, F: Future<Output = kube::Result<T>>>(
         &self,
         changes: bool,
         call: impl Fn() -> F,
     ) -> Result<Answer<T>> {
-        let (started, mut first_denied, mut was_ready) = (Instant::now(), None, false);
+        let mut tries = Tries::new(self);
         loop {
-            let (seat, mut patience, mut pause) =
-                (self.calls.acquire().await, self.patience, Duration::from_millis(500));
-            if changes {
-                self.confirm_lease().await?;
-            }
-            let answer = timeout(CALL_LIMIT, call()).await;
-            drop(seat);
-            if matches!(&answer, Ok(Err(kube::Error::Api(status))) if status.code == 429) {
-                // Longer each time, and unevenly, so that calls refused together do not return together.
-                let longer = (started.elapsed() / 2).clamp(pause, pause * 8);
-                (patience, pause) = (patience.max(THROTTLE_LIMIT), longer.mul_f64(rand::random_range(1.0..2.0)));
-            }
-            let why = match answer {
+            let seat = on_heap(|| self.seat(changes)).await?;
+            let failure = match timeout(CALL_LIMIT, call()).await {
                 Ok(Ok(value)) => return Ok(Ok(value)),
-                // An apiserver that has just started denies everyone until it has read its roles.
-                Ok(Err(kube::Error::Api(status)))
-                    if is_denial(&status)
-                        && !was_ready
-                        && started.elapsed() < self.patience
-                        && first_denied.get_or_insert_with(Instant::now).elapsed() < STARTUP_LIMIT =>
-                {
-                    was_ready = self.is_ready().await;
-                    if was_ready {
-                        continue;
-                    }
-                    "it is not ready yet".to_owned()
-                }
-                Ok(Err(kube::Error::Api(status))) if !is_passing(&status) => return Ok(Err(status)),
-                Ok(Err(kube::Error::Api(status))) => format!("it answers {}: {}", status.code, status.message),
-                Ok(Err(error @ (kube::Error::BuildRequest(_) | kube::Error::SerdeError(_) | kube::Error::Auth(_)))) => {
-                    return Err(Problem::failed(causes(&error)));
-                }
-                Ok(Err(error)) => causes(&error),
-                Err(_) => "it does not answer".to_owned(),
+                Ok(Err(error)) => Some(error),
+                Err(_) => None,
             };
-            let problem = self.unreachable(&why);
-            if started.elapsed() >= patience {
-                return Err(problem);
+            drop(seat);
+            if let Some(status) = on_heap(|| tries.after(failure)).await? {
+                return Ok(Err(status));
             }
-            (self.waiting)(&format!("waiting: {problem}"));
-            sleep(pause).await;
         }
+    }
+
+    async fn seat(&self, changes: bool) -> Result<Option<SemaphorePermit<'_>>> {
+        let seat = self.calls.acquire().await.ok();
+        if changes {
+            self.confirm_lease().await?;
+        }
+        Ok(seat)
     }
 
     pub async fn read<T, F: Future<Output = kube::Result<T>>>(&self, attempt: &str, call: impl Fn() -> F) -> Result<T> {

@@ -17,6 +17,7 @@ pub mod nodes;
 pub(crate) mod pods;
 pub mod selector;
 pub(crate) mod token;
+mod tries;
 pub mod watch;
 
 pub(crate) use client::is_denial;

@@ -49,6 +49,11 @@ pub(crate) async fn all(cluster: &Cluster) -> Result<Arc<Vec<Node>>> {
     cluster.once("nodes", async { list(cluster, None).await.map(Arc::new) }).await
 }
 
+/// From that list.
+pub(crate) async fn listed(cluster: &Cluster, name: &str) -> Result<Option<Node>> {
+    Ok(all(cluster).await?.iter().find(|node| node.metadata.name.as_deref() == Some(name)).cloned())
+}
+
 /// Whether any node is wanted. `selector` names the likeliest, which are looked at first.
 pub(crate) async fn any(
     cluster: &Cluster,

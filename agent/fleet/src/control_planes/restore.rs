@@ -285,8 +285,7 @@ impl<'a> Restoration<'a> {
         let rest = async {
             self.stage(RestoreStage::Replace, observer).await?;
             for (member, version) in &self.pins {
-                operate_on(member, &Intent::PinPackages { version: version.to_string().parse()? }.into(), observer)
-                    .await?;
+                operate_on(member, &Intent::PinPackages { version: (*version).into() }.into(), observer).await?;
                 operate_on(
                     member,
                     &Intent::Service { action: ServiceAction::Restart, unit: Unit::Kubelet }.into(),

@@ -25,7 +25,7 @@ pub async fn around(cluster: &Cluster, pods: &[&Pod]) -> Result<Vec<Budget>> {
     let namespaces: BTreeSet<_> = pods.iter().filter_map(|pod| pod.namespace()).collect();
     let list = async |namespace: String| {
         let api = cluster.within::<PodDisruptionBudget>(&namespace);
-        cluster.once(api.resource_url(), cluster.list(&api, ListParams::default())).await
+        cluster.recently(api.resource_url(), cluster.list(&api, ListParams::default())).await
     };
     let all = futures::future::try_join_all(namespaces.into_iter().map(list)).await?;
     Ok(all.into_iter().flatten().map(Budget).collect())

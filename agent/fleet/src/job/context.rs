@@ -44,7 +44,7 @@ impl JobContext {
     }
 
     pub(super) async fn check_machine(&self, host: &Status) -> Result<()> {
-        let planned_for = self.record.get().await.facts.machine_id;
+        let planned_for = self.record.get().await.facts.machine_id.clone();
         if planned_for.zip(host.system.machine_id.as_ref()).is_some_and(|(then, now)| then != *now) {
             let detail = format!("the machine behind {} has been replaced since this job began", self.node);
             return Err(

@@ -245,7 +245,7 @@ async fn plan_drain(draft: &mut Draft, stops_pods: bool) -> Result<(Cordon, Drai
     }
     if context.rollout.is_none() {
         record.plan.require(Budget::check_has_room(cluster, node).await);
-    } else if is_mid_rollout {
+    } else if is_mid_rollout && context.rollout.as_ref().is_some_and(|rollout| !rollout.is_ahead_of_its_turn) {
         record.facts.workloads = workloads::of(cluster, &pods).await?;
     }
     let balancer_seconds = match context.balancer_seconds {

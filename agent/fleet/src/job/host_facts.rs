@@ -1,6 +1,7 @@
 //! What an agent worked out while it planned. The wire has it as text by name, and it is read here alone.
 
-use nodeagent_proto::{Plan, Problem, Result, Status, Version};
+use nodeagent_client::Client;
+use nodeagent_proto::{Intent, Plan, Problem, Result, Status, Version, VersionRequest};
 
 #[derive(Default)]
 pub struct HostFacts {
@@ -37,6 +38,12 @@ impl HostFacts {
             settings_that_need_a_drain: text("settings_that_need_a_drain"),
             has_external_cloud: text("external_cloud").is_some(),
         }
+    }
+
+    /// The newest patch of `minor` that this agent's node is offered.
+    pub async fn newest_patch(agent: &Client, minor: &VersionRequest) -> Result<Option<Version>> {
+        let request = Intent::StagePackages { version: minor.clone(), cluster_kubelet_config: false }.into();
+        Ok(Self::of(&agent.plan(&request).await?).package_version.and_then(|exact| Version::within(&exact)))
     }
 
     /// The exact package that the agent of the node `name` would install, and its version.

@@ -109,7 +109,7 @@ pub(crate) use steps::{
     under_pods::Mark,
 };
 pub use store::{Observer, load, parse as parse_record};
-pub(crate) use store::{forget, forget_if_ended_cleanly, object_name};
+pub(crate) use store::{forget, forget_if_ended_cleanly, load_if_listed, object_name};
 pub use unfinished::abandoned;
 pub(crate) use unfinished::check_has_no_job;
 pub(crate) use workloads::{Workload, first_short};

@@ -58,4 +58,6 @@ pub struct RolloutContext {
     pub later_versions: Vec<Version>,
     /// Its first preview is behind it.
     pub is_under_way: bool,
+    /// The node is only to be prepared. What the gate goes by is counted at its turn.
+    pub is_ahead_of_its_turn: bool,
 }

@@ -90,8 +90,8 @@ impl Job {
 impl Session {
     /// Runs the job up to its cordon.
     pub(crate) async fn prepare(&self) -> Result<Progress> {
-        let plan = self.context.record.get().await.plan;
-        self.while_held(run_until(&plan, self.journal(), &self.context, |step| begins_turn(&step.id))).await
+        let record = self.context.record.get().await;
+        self.while_held(run_until(&record.plan, self.journal(), &self.context, |step| begins_turn(&step.id))).await
     }
 
     pub(crate) async fn take_back(&self) -> Result<Progress> {
@@ -102,7 +102,7 @@ impl Session {
             let (step, problem) = (Cordon::NAME.into(), Problem::failed("its turn has not come"));
             self.context.record.record(Change::StepFailed { step, problem, refused: true }).await?;
         } else if is_active {
-            let restore_point = Some(record.restore_point);
+            let restore_point = Some(record.restore_point.clone());
             if self.context.agent.plan(&Intent::Rollback { restore_point }.into()).await?.effect() >= Effect::Disrupts {
                 return Err(Problem::failed("its kubelet has been changed since, and putting that back takes a drain"));
             }

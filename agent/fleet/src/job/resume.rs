@@ -51,6 +51,22 @@ fn is_still_true(record: &Record, kind: &JobKind, live: Option<&Node>, context: 
         }
 }
 
+/// For a rollout's preview, which only shows the plan. Each node is read and planned afresh at its turn.
+fn is_among_many(cluster: &Cluster, context: &PlanContext) -> bool {
+    context.rollout.is_some() && cluster.is_remembering()
+}
+
+async fn find_node(cluster: &Cluster, name: &str, context: &PlanContext) -> Result<Option<Node>> {
+    // A list does not say who set a cordon.
+    let is_plain = |node: &Node| !nodes::is_cordoned(node) && !marks::has(node);
+    if is_among_many(cluster, context)
+        && let Some(listed) = nodes::listed(cluster, name).await?.filter(is_plain)
+    {
+        return Ok(Some(listed));
+    }
+    cluster.get(&cluster.all(), name).await
+}
+
 /// Plans a job on one node, or finds that the same command has left it unfinished. Nothing is changed.
 ///
 /// What is known to fail is either an error or one of the plan's blockers.
@@ -62,7 +78,10 @@ pub async fn plan(
     context: &PlanContext,
 ) -> Result<Job> {
     check_node_name(name)?;
-    let stored = store::load(cluster, name).await?.map(|(record, _)| record);
+    let stored = match is_among_many(cluster, context) {
+        true => store::load_if_listed(cluster, name).await?,
+        false => store::load(cluster, name).await?.map(|(record, _)| record),
+    };
     on_heap(|| plan_after(stored, cluster, agents, name, spec, context)).await
 }
 
@@ -84,7 +103,7 @@ pub(super) async fn plan_after(
         options: options.clone(),
         record,
     };
-    let live = cluster.get::<Node>(&cluster.all(), name).await?;
+    let live = find_node(cluster, name, context).await?;
     let recovered = live.as_ref().and_then(mark::recover);
     let host = OnceCell::new();
     let mut earlier = stored.clone().or(recovered.clone());

@@ -208,7 +208,7 @@ impl Session {
         };
         let (progress, after) = self.while_held(whole.instrument(tracing::info_span!("job", node, kind))).await?;
         cluster.announce(node, &format!("{kind}{:?}", progress.state), &text, progress.problem.as_ref()).await;
-        Ok(Report::new(record.get().await, after.as_ref().map(Summary::of)))
+        Ok(Report::new(Record::clone(&*record.get().await), after.as_ref().map(Summary::of)))
     }
 
     /// The Node may have been deleted when no step was left to notice. A job that ends cleanly leaves it whole, and with

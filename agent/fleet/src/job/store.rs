@@ -1,6 +1,6 @@
 //! Records in the cluster: one ConfigMap for each node, written by compare-and-swap.
 
-use std::sync::Arc;
+use std::{collections::HashSet, sync::Arc};
 
 use async_trait::async_trait;
 use jiff::Timestamp;
@@ -59,6 +59,20 @@ pub async fn load(cluster: &Cluster, node: &str) -> Result<Option<(Record, Optio
     Ok(Some((record, map.resource_version())))
 }
 
+/// For those who ask it of every node: one list of a moment ago answers for the many that have no record.
+pub async fn load_if_listed(cluster: &Cluster, node: &str) -> Result<Option<Record>> {
+    let api = cluster.within::<ConfigMap>(NAMESPACE);
+    let names = async {
+        let list = async |page| api.list_metadata(&page).await;
+        let all = cluster.pages("listing records", ListParams::default().labels(LABEL), list).await.ok()?;
+        Some(Arc::new(HashSet::<_>::from_iter(all.iter().map(ResourceExt::name_any))))
+    };
+    if cluster.recently("records", names).await.is_some_and(|names| !names.contains(&object_name(node))) {
+        return Ok(None);
+    }
+    Ok(load(cluster, node).await?.map(|(record, _)| record))
+}
+
 /// Those that can be read. Empty for a kubeconfig that may not list them.
 pub async fn list(cluster: &Cluster) -> Result<Vec<Record>> {
     match cluster.list::<ConfigMap>(&cluster.within(NAMESPACE), ListParams::default().labels(LABEL)).await {
@@ -84,27 +98,27 @@ pub async fn forget_if_ended_cleanly(cluster: &Cluster, node: &str) -> Result<()
 /// The record of a job whose Lease is held.
 pub struct StoredRecord {
     cluster: Cluster,
-    current: Mutex<(Record, Option<String>)>,
+    current: Mutex<(Arc<Record>, Option<String>)>,
     observer: Observer,
 }
 
 impl StoredRecord {
     pub fn new(cluster: Cluster, record: Record, resource_version: Option<String>, observer: Observer) -> Self {
-        Self { cluster, current: Mutex::new((record, resource_version)), observer }
+        Self { cluster, current: Mutex::new((Arc::new(record), resource_version)), observer }
     }
 
-    pub async fn get(&self) -> Record {
+    pub async fn get(&self) -> Arc<Record> {
         self.current.lock().await.0.clone()
     }
 
     /// For a change that may wait for the next write, and be lost before it.
     pub async fn amend(&self, change: impl FnOnce(&mut Record)) {
-        change(&mut self.current.lock().await.0);
+        change(Arc::make_mut(&mut self.current.lock().await.0));
     }
 
     pub async fn update(&self, change: impl FnOnce(&mut Record)) -> Result<()> {
         let mut current = self.current.lock().await;
-        let (mut record, mut resource_version) = current.clone();
+        let (mut record, mut resource_version) = (Record::clone(&current.0), current.1.clone());
         change(&mut record);
         let text = serde_json::to_string(&record).context("writing the node's record")?;
         loop {
@@ -119,7 +133,7 @@ impl StoredRecord {
                 ..ConfigMap::default()
             };
             let status = match self.cluster.store_own(&map).await? {
-                Ok(stored) => break *current = (record, stored.resource_version()),
+                Ok(stored) => break *current = (Arc::new(record), stored.resource_version()),
                 Err(status) => status,
             };
             if status.code != 409 && !(status.code == 404 && map.metadata.resource_version.is_some()) {
@@ -140,7 +154,7 @@ impl StoredRecord {
 #[async_trait]
 impl Journal for StoredRecord {
     async fn events(&self) -> Result<Vec<Event>> {
-        Ok(self.get().await.events)
+        Ok(self.get().await.events.clone())
     }
 
     async fn record(&self, change: Change) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use nodeagent_proto::{Intent, Problem, Result, Strategy, Version, VersionRequest};
+use nodeagent_proto::{Problem, Result, Strategy, Version, VersionRequest};
 
 use super::{
     preview::Planned,
@@ -34,13 +34,12 @@ fn some_of(mut names: Vec<&str>) -> String {
 impl Planned {
     /// The newest patch that the first node which answers is offered.
     async fn newest_patch(&self, minor: VersionRequest, nodes: &Nodes) -> Result<Version> {
-        let request = Intent::StagePackages { version: minor, cluster_kubelet_config: false }.into();
         let mut failure = Problem::failed("no selected node is Ready");
         let ready = self.rollout.targets.iter().filter_map(|target| nodes.get(&target.name)).filter(|node| node.ready);
         for node in ready.take(3) {
-            match async { self.agents.client(&node.name, node.address.as_deref())?.plan(&request).await }.await {
-                Ok(plan) => {
-                    let offered = HostFacts::of(&plan).package_version.and_then(|exact| Version::within(&exact));
+            let agent = self.agents.client(&node.name, node.address.as_deref());
+            match async { HostFacts::newest_patch(&agent?, &minor).await }.await {
+                Ok(offered) => {
                     return offered.ok_or_else(|| Problem::failed("its agent offers no version").during(&node.name));
                 }
                 Err(problem) => failure = problem.during(&node.name),

@@ -1,6 +1,6 @@
 //! Running a rollout: the staging, starting each node when its time has come, and waiting in between.
 
-use std::time::Duration;
+use std::{collections::HashMap, time::Duration};
 
 use futures::{StreamExt, TryStreamExt, channel::mpsc};
 use jiff::Timestamp;
@@ -21,7 +21,7 @@ use super::{
     store,
 };
 use crate::{
-    Mirror, ask_each, ask_each_sparingly,
+    Mirror,
     cluster::nodes::{self, Summary},
     for_each,
     job::{self, JobSpec, Mark, Uncordon, plans::snapshot::take_snapshot},
@@ -79,14 +79,18 @@ impl RolloutRunner {
             return Ok(());
         }
         self.notes.say(format!("downloading and checking packages on {} of the nodes", due.len()));
-        let mirror = Mirror::default();
+        let (mirror, all) = (Mirror::default(), nodes::list(&self.cluster, None).await?);
+        let addresses: HashMap<_, _> = all
+            .into_iter()
+            .map(|node| Summary::of(&node))
+            .filter_map(|node| Some((node.name, node.address?)))
+            .collect();
         let download = async |Target { name, is_for_later, .. }: &Target| {
-            let address = nodes::get(&self.cluster, name).await.ok().and_then(|node| Summary::of(&node).address);
             // A node whose job is half done has its packages, and may have no Node.
-            if job::load(&self.cluster, name).await?.is_some() {
+            if job::load_if_listed(&self.cluster, name).await?.is_some() {
                 return Ok(());
             }
-            let agent = self.agents.client(name, address.as_deref())?;
+            let agent = self.agents.client(name, addresses.get(name).map(String::as_str))?;
             let _seat = mirror.seat_for(&agent).await;
             for intent in if *is_for_later { &for_later } else { &for_now } {
                 let begun = agent.submit(&intent.clone().into(), &random_name(16)).await?;
@@ -101,11 +105,7 @@ impl RolloutRunner {
             }
             staged => staged,
         };
-        let staged = if self.header().is_unattended() {
-            ask_each_sparingly(&due, twice).await
-        } else {
-            ask_each(&due, twice).await
-        };
+        let staged = self.header().ask_each(&due, twice).await;
         for ((at, _), staged) in due.iter().zip(staged) {
             if let Err(problem) = staged {
                 self.end_turn(*at, NodePhase::Refused, Some(problem)).await?;

@@ -91,13 +91,18 @@ impl RolloutRunner {
                 Progress { state: State::Failed, problem: Some(problem), ..Progress::default() }
             }
         };
-        job::forget_if_ended_cleanly(&self.cluster, node).await.map(|()| progress)
+        if !progress.state.is_active() {
+            job::forget_if_ended_cleanly(&self.cluster, node).await?;
+        }
+        Ok(progress)
     }
 
     /// What goes wrong here is no verdict on the node: its turn tries again.
     pub(super) async fn prepare(&self, at: usize, _preparing: Preparing) -> Result<()> {
         let node = &lock(&self.rollout).targets[at].name.clone();
-        let planned = job::plan(&self.cluster, &self.agents, node, &self.spec(), &self.context).await;
+        let mut context = self.context.clone();
+        context.rollout.iter_mut().for_each(|rollout| rollout.is_ahead_of_its_turn = true);
+        let planned = job::plan(&self.cluster, &self.agents, node, &self.spec(), &context).await;
         let Some(job) = planned.ok().and_then(Job::prestaged) else { return Ok(()) };
         if let Some(problem) = self.run_aside(node, job, Session::prepare).await?.problem {
             self.notes_of(node).say(format!("it could not be prepared before its turn: {problem}"));

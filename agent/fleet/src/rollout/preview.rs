@@ -19,7 +19,7 @@ use super::{
     store,
 };
 use crate::{
-    Agents, Cluster, Mirror, ask_each, ask_each_sparingly,
+    Agents, Cluster, Mirror,
     cluster::{
         marks,
         nodes::{self, Summary},
@@ -312,7 +312,7 @@ impl Planned {
         // It takes no agent to see that, which keeps a rerun quick.
         if let Some(goal) = shared.goal.filter(|_| {
             is_there && !spec.kind.repeats() && spec.kind.upkeep().is_none() && !shared.marked.contains(&target.name)
-        }) && matches!(job::load(cluster, &target.name).await, Ok(None))
+        }) && matches!(job::load_if_listed(cluster, &target.name).await, Ok(None))
         {
             return (skipped(format!("already at {goal}")), None);
         }
@@ -367,13 +367,8 @@ impl Planned {
     /// first node's count.
     async fn preview_nodes(&mut self, shared: &Shared<'_>) -> Vec<(Target, Option<Plan>)> {
         let look = async |this: &Self| {
-            let (targets, ask) =
-                (&this.rollout.targets, async |target| on_heap(|| this.preview_node(target, shared)).await);
-            if this.rollout.header.is_unattended() {
-                ask_each_sparingly(targets, ask).await
-            } else {
-                ask_each(targets, ask).await
-            }
+            let ask = async |target| on_heap(|| this.preview_node(target, shared)).await;
+            this.rollout.header.ask_each(&this.rollout.targets, ask).await
         };
         let is_fixed =
             self.rollout.count(|stage| matches!(stage, NodePhase::Done | NodePhase::Failed) || stage.is_busy()) > 0

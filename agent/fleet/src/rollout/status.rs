@@ -216,6 +216,14 @@ impl RolloutMeta {
         self.resource.is_some()
     }
 
+    pub(super) async fn ask_each<'a, I, T>(&self, items: &'a [I], ask: impl AsyncFn(&'a I) -> T) -> Vec<T> {
+        if self.is_unattended() {
+            crate::ask_each_sparingly(items, ask).await
+        } else {
+            crate::ask_each(items, ask).await
+        }
+    }
+
     /// What a node is asked for now.
     pub fn job(&self) -> JobSpec {
         self.path.next().map_or_else(|| self.last_job(), |stop| self.job_at(stop))

@@ -159,7 +159,7 @@ impl Add {
         try_creating(&draft.cluster, &draft.record.node).await?;
         let (external_cloud, route) = (blueprint.external_cloud, blueprint.route.clone());
         let provision = Intent::Provision { blueprint };
-        let pin = Intent::PinPackages { version: version.to_string().parse()? };
+        let pin = Intent::PinPackages { version: version.into() };
         let on_host = agent
             .plan(&OperationRequest { ignore_findings: ignore_findings.clone(), ..provision.clone().into() })
             .await?;

@@ -86,7 +86,7 @@ impl Action for Baseline {
     async fn run(&self, context: &JobContext, notes: &Notes) -> StepResult {
         let verdict = match self.admission_only {
             true => self.try_on_apiserver(context, notes).await,
-            false => self.verify.judge(context, notes).await,
+            false => self.verify.judge(context, true, notes).await,
         };
         match verdict {
             Ok(Verdict::Verified) => DONE,

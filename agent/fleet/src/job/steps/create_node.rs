@@ -35,10 +35,11 @@ impl Action for CreateNode {
     }
 
     async fn run(&self, JobContext { cluster, node: name, claim, record, .. }: &JobContext, _: &Notes) -> StepResult {
-        let (mut wanted, api, options) = (record.get().await.node, cluster.all::<Node>(), PostParams::default());
+        let (mut wanted, api, options) =
+            (record.get().await.node.clone(), cluster.all::<Node>(), PostParams::default());
         wanted.metadata.uid = None;
         wanted.annotations_mut().insert(marks::CORDON_OWNER.into(), claim.rollout.clone());
-        wanted.annotations_mut().insert(marks::JOB.into(), mark::write(&record.get().await));
+        wanted.annotations_mut().insert(marks::JOB.into(), mark::write(&*record.get().await));
         cluster.ensure("creating the Node", &[409], || api.create(&options, &wanted)).await?;
         if !cordon::is_owned_by(&nodes::get(cluster, name).await?, &claim.rollout) {
             let taken =

@@ -185,7 +185,7 @@ impl Action for RestoreHost {
 
     async fn run(&self, context: &JobContext, notes: &Notes) -> StepResult {
         context.drain_unless_begun(Self::NAME, notes).await?;
-        let restore_point = Some(context.record.get().await.restore_point);
+        let restore_point = Some(context.record.get().await.restore_point.clone());
         verdict(
             &context.run_on_node(Self::NAME, Intent::Rollback { restore_point }.into(), false, notes).await?,
             &context.node,

@@ -91,7 +91,7 @@ impl JobContext {
 
     /// While the kubelet is untouched, a node that was healthy can serve again at once, with or without a rollback.
     pub(super) async fn put_back_untouched(&self) -> Result<()> {
-        let facts = self.record.get().await.facts;
+        let facts = &self.record.get().await.facts;
         if !facts.follows_failure && !facts.node_was_replaced {
             self.put_back().await?;
         }
@@ -100,7 +100,7 @@ impl JobContext {
 
     /// Says whether it did.
     pub(super) async fn put_back_if_verified(&self) -> Result<bool, Stop> {
-        let facts = self.record.get().await.facts;
+        let facts = &self.record.get().await.facts;
         self.check_machine_if_it_answers().await?;
         // An undo that verified nothing leaves a Node that was made anew to the job's end, which does.
         let is_verified = !facts.node_was_replaced || facts.node_is_verified;
@@ -113,7 +113,7 @@ impl JobContext {
     /// Says whether it did. A Node that is not the one in the record has not been verified, and stays as it is.
     async fn put_back(&self) -> Result<bool> {
         let live = self.cluster.get::<Node>(&self.cluster.all(), &self.node).await?;
-        let Record { node: saved, facts, .. } = self.record.get().await;
+        let Record { node: saved, facts, .. } = &*self.record.get().await;
         let Some(live) = live.filter(|live| live.uid() == saved.uid()) else { return Ok(false) };
         if let Some(machine) = &facts.shielded_machine {
             shield::lower(&self.cluster, machine).await?;

@@ -178,7 +178,7 @@ impl Action for RecreateNode {
     async fn run(&self, context: &JobContext, notes: &Notes) -> StepResult {
         let (cluster, api) = (&context.cluster, context.cluster.all::<Node>());
         while self.replace && !context.record.get().await.facts.node_was_replaced {
-            let saved = context.record.get().await.node;
+            let saved = &context.record.get().await.node;
             let Some(node) = cluster.get(&api, &context.node).await?.filter(|node| node.uid() == saved.uid()) else {
                 break;
             };

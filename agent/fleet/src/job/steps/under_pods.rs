@@ -261,8 +261,8 @@ impl Action for CheckPods {
     }
 
     async fn run(&self, context: &JobContext, notes: &Notes) -> StepResult {
-        let Facts { running: before, boot_id, .. } = context.record.get().await.facts;
-        let pods = self.wait(context, &before, notes).await?;
+        let Facts { running: before, boot_id, .. } = &context.record.get().await.facts;
+        let pods = self.wait(context, before, notes).await?;
         let running = context.agent.running_containers().await?;
         let was = |pod: &Pod| pod.metadata.uid.as_ref().and_then(|uid| before.get(uid));
         let has_lasted = |pod: &&Pod| {
@@ -281,7 +281,7 @@ impl Action for CheckPods {
             predating: pods.iter().filter(has_lasted).map(full_name).collect(),
             restarted: pods.iter().filter(is_restarted).map(full_name).collect(),
             ended: pods.iter().filter(is_turned_away).map(full_name).collect(),
-            has_rebooted: boot_id != Some(context.host(notes).await?.system.boot_id),
+            has_rebooted: *boot_id != Some(context.host(notes).await?.system.boot_id),
         }))
     }
 }

@@ -31,6 +31,8 @@ use crate::{
 const OUTAGE_LIMIT: Duration = Duration::from_secs(300);
 /// A new namespace gets its service account, and a new quota its count, a moment after it is made.
 pub(super) const ADMISSION_LIMIT: Duration = Duration::from_secs(10);
+/// A trial that is over by then goes by one reading of the Node, and spares the apiserver a watch.
+const SHORT_TRIAL: Duration = Duration::from_secs(2);
 /// For a DaemonSet that is not known to be able to run on the node.
 const GRACE: Duration = Duration::from_secs(30);
 
@@ -63,9 +65,10 @@ async fn last_words_of_kubelet(context: &JobContext) -> Option<String> {
 }
 
 /// Makes the Node whole if it has been deleted. One that came back with another range needs its network built again.
-async fn mend_node(context: &JobContext, notes: &Notes) -> Result<(), Stop> {
-    let ranges = Summary::of(&context.restore_node(notes).await?).pod_cidrs;
-    let built_for = context.record.get().await.facts.pod_cidrs;
+async fn mend_node(context: &JobContext, notes: &Notes) -> Result<Node, Stop> {
+    let node = context.restore_node(notes).await?;
+    let ranges = Summary::of(&node).pod_cidrs;
+    let built_for = context.record.get().await.facts.pod_cidrs.clone();
     if !built_for.is_empty() && !ranges.is_empty() && built_for != ranges {
         notes.say(format!("its podCIDR is now {}, so its pod network is built again", ranges.join(", ")));
         context.drain(notes).await.map_err(Stop::Interrupted)?;
@@ -80,7 +83,7 @@ async fn mend_node(context: &JobContext, notes: &Notes) -> Result<(), Stop> {
         }
     }
     context.record.amend(|record| record.facts.pod_cidrs = ranges).await;
-    Ok(())
+    Ok(node)
 }
 
 impl Verify {
@@ -131,12 +134,11 @@ impl Verify {
         if !can_start_pods {
             heartbeat.clone()?;
         }
-        let probe = async {
-            match self.probe(context) {
-                Some(probe) => probe.advance(context, probe_name, pods, &host).await,
-                None => Ok(Probed::Reached),
-            }
+        let probe = match self.probe(context) {
+            Some(probe) => probe.advance(context, probe_name, pods, &host).await,
+            None => Ok(Probed::Reached),
         };
+        // Afterwards, since a kubelet that has started the probe has also had time to end what it means to.
         let daemon_pods = async {
             let beat = ready_condition(node).and_then(|ready| ready.last_heartbeat_time.as_ref());
             runs.update(context.agent.running_containers().await?, started, beat.map(|beat| beat.0));
@@ -145,8 +147,7 @@ impl Verify {
                 excusable => Ok(self.daemon_pods.check(&context.cluster, node, pods, runs).await?.or(excusable)),
             }
         };
-        let (daemon_pods, probe) = tokio::join!(daemon_pods, probe);
-        match heartbeat.and(daemon_pods)? {
+        match heartbeat.and(daemon_pods.await)? {
             Some(Lack::OfTheNode(why)) => Err(not_yet(why)),
             Some(Lack::OfTheWorkload(why)) => Ok((probe?, Some(why))),
             None => Ok((probe?, None)),
@@ -161,19 +162,30 @@ impl Verify {
             .remedy(format!("see `nodeagent doctor {}`", context.node))
     }
 
-    async fn wait(&self, context: &JobContext, probe_name: &str, notes: &Notes) -> Result<Verdict, Stop> {
-        on_heap(|| mend_node(context, notes)).await?;
+    async fn wait(
+        &self,
+        context: &JobContext,
+        probe_name: &str,
+        is_trial: bool,
+        notes: &Notes,
+    ) -> Result<Verdict, Stop> {
+        let (read, read_at) = (on_heap(|| mend_node(context, notes)).await?, Instant::now());
         let only = |field: &str| watcher::Config::default().fields(&format!("{field}={}", context.node));
         let mut node = Watch::<Node>::new(context.cluster.all(), only("metadata.name"));
         let mut pods = Watch::<Pod>::new(context.cluster.all(), only("spec.nodeName"));
-        tokio::join!(node.changed(), pods.changed());
+        pods.changed().await;
         let limit = Duration::from_secs(self.seconds);
         let (mut trying_since, mut last_contact) = (Instant::now(), Instant::now());
         let (mut refused_since, mut lacking_since) = (None, None);
         let mut runs = Runs::default();
         loop {
             let uid = context.record.get().await.node.uid();
-            let current = node.objects().find(|node| node.uid() == uid).cloned();
+            let is_watched = !is_trial || read_at.elapsed() > SHORT_TRIAL;
+            if is_watched && !node.has_listed && node.failure.is_none() {
+                node.changed().await;
+            }
+            let current =
+                if is_watched { node.objects().find(|node| node.uid() == uid).cloned() } else { Some(read.clone()) };
             let on_node: Vec<_> = pods.objects().cloned().collect();
             let found = match current {
                 Some(current) => self.check(context, &current, &on_node, probe_name, &mut runs).await,
@@ -228,15 +240,19 @@ impl Verify {
             }
             // The tick is for what only the agent knows. A burst of events is taken in as one.
             let mut pause = Duration::from_millis(500);
-            while tokio::select! { () = node.changed() => true, () = pods.changed() => true, () = sleep(pause) => false }
-            {
+            while tokio::select! {
+                () = node.changed(), if is_watched => true,
+                () = pods.changed() => true,
+                () = sleep(pause) => false,
+            } {
                 pause = Duration::from_millis(5);
             }
         }
     }
 
-    pub(super) async fn judge(&self, context: &JobContext, notes: &Notes) -> Result<Verdict, Stop> {
-        let verdict = self.wait(context, &format!("probe-{}", random_name(8)), notes).await;
+    /// A trial is of a node that nothing has been done to.
+    pub(super) async fn judge(&self, context: &JobContext, is_trial: bool, notes: &Notes) -> Result<Verdict, Stop> {
+        let verdict = self.wait(context, &format!("probe-{}", random_name(8)), is_trial, notes).await;
         if matches!(verdict, Ok(Verdict::Verified)) {
             context.record.amend(|record| record.facts.node_is_verified = true).await;
         }
@@ -272,7 +288,7 @@ impl Action for Verify {
     async fn run(&self, context: &JobContext, notes: &Notes) -> StepResult {
         let record = context.record.get().await;
         let has_new_settings = record.step::<ReadBack>().is_some() && record.progress().problem.is_none();
-        match self.judge(context, notes).await? {
+        match self.judge(context, false, notes).await? {
             Verdict::Verified => DONE,
             Verdict::NoRoom(problem) if has_new_settings => Err(problem.remedy("leave more room for pods").into()),
             // An undo could not be verified either.

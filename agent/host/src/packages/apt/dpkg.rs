@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use futures::{StreamExt, TryStreamExt};
 use nodeagent_proto::{Package, Problem, Result};
 
 use crate::{Say, command::Command, files, packages::lock::Lock};
@@ -64,17 +65,19 @@ pub struct Deb {
 }
 
 pub async fn debs_in(dir: &Path) -> Result<Vec<Deb>> {
-    let mut debs = Vec::new();
-    for path in files::list(dir)?.into_iter().filter(|path| path.extension().is_some_and(|found| found == "deb")) {
-        let fields =
-            Command::new("dpkg-deb", ["--show", "--showformat=${Package} ${Version}"]).arg(&path).run().await?;
-        let (name, version) = fields.split_once(' ').unwrap_or((&fields, ""));
-        debs.push(Deb { name: name.into(), version: version.into(), path });
-    }
-    Ok(debs)
+    let mut paths = files::list(dir)?;
+    paths.retain(|path| path.extension().is_some_and(|found| found == "deb"));
+    futures::stream::iter(paths).map(Deb::read).buffered(4).try_collect().await
 }
 
 impl Deb {
+    async fn read(path: PathBuf) -> Result<Self> {
+        let fields =
+            Command::new("dpkg-deb", ["--show", "--showformat=${Package} ${Version}"]).arg(&path).run().await?;
+        let (name, version) = fields.split_once(' ').unwrap_or((&fields, ""));
+        Ok(Self { name: name.into(), version: version.into(), path })
+    }
+
     /// Whether the machine has one of its files already.
     pub async fn overwrites(&self) -> Result<bool> {
         let listed = Command::new("dpkg-deb", ["--contents"]).arg(&self.path).limit(120).run().await?;
@@ -135,7 +138,8 @@ pub async fn set_holds(wanted: &[(&str, bool)], say: Say<'_>) -> Result<()> {
         Ok(query(&names).await?.into_iter().filter(differs).map(|package| package.name).collect())
     };
     for (held, verb) in [(true, "hold"), (false, "unhold")] {
-        let names = wrong(held).await?;
+        let is_wanted = wanted.iter().any(|(_, hold)| *hold == held);
+        let names = if is_wanted { wrong(held).await? } else { Vec::new() };
         if !names.is_empty() {
             LOCK.run(Command::new("apt-mark", [verb]).args(&names).limit(120), say).await?;
             if let Some(name) = wrong(held).await?.first() {
