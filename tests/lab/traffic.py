@@ -42,10 +42,11 @@ def deploy() -> None:
 
 def comes_up() -> bool:
     run("kubectl", "rollout", "status", "deploy/web", "--timeout=60s")
+    # kube-proxy programs a new Service a moment after its pods are ready, and that is no loss of the tool's.
+    is_up = wait(lambda: all(answers() for _ in range(20)), 60)
     # For two minutes, conntrack sends a request to a dead pod if it has the source port of one that an earlier run lost.
     run(HERE / "lab", "on", "cp", "conntrack", "-D", "-p", "tcp", "--dport", 30080, "--state", "SYN_SENT")
-    # kube-proxy programs a new Service a moment after its pods are ready, and that is no loss of the tool's.
-    return wait(lambda: all(answers() for _ in range(20)), 60)
+    return is_up
 
 
 def start(done: threading.Event) -> list[bool]:
