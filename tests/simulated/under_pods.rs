@@ -175,6 +175,55 @@ fn a_label_that_goes_meanwhile_stops_the_restart_and_a_pod_that_is_turned_away_s
     });
 }
 
+#[test]
+fn a_pod_that_was_turned_away_counts_once_it_is_deleted_and_one_that_ran_out_of_time_does_not() {
+    run_as_the_cli(async || {
+        for (reason, is_deleted, expected) in [
+            ("OutOfmemory", true, "w1 failed, w2 waiting"),
+            ("Unhealthy", true, "w1 done, w2 done"),
+            ("DeadlineExceeded", false, "w1 done, w2 done"),
+        ] {
+            let fleet = Fleet::of(2).await;
+            let metadata = json!({"name": "db-0", "namespace": "default"});
+            fleet.objects.apply("pods", json!({"metadata": metadata, "spec": {"nodeName": "w1", "containers": []}}));
+            let pod = json!({"uid": fleet.objects.get("pods", "db-0").unwrap()["metadata"]["uid"]});
+            let end = async |_: &_| {
+                let event = json!({"metadata": metadata, "involvedObject": pod, "type": "Warning", "reason": reason});
+                fleet.objects.apply("events", event);
+                fleet
+                    .objects
+                    .apply("pods", json!({"metadata": metadata, "status": {"phase": "Failed", "reason": reason}}));
+                if is_deleted {
+                    fleet.objects.delete("pods", "db-0");
+                }
+            };
+            let planned = fleet.plan(no_drain("1.31.9"), Pace::default(), Local::default()).await.unwrap();
+            let ended = drive(planned, |said| said.contains("Run kubeadm upgrade node"), end).await.unwrap();
+            assert_eq!(stages(&ended), expected, "{reason}");
+        }
+    });
+}
+
+#[test]
+fn a_pod_that_was_turned_away_is_reported_once_though_the_driver_dies_first() {
+    run_as_the_cli(async || {
+        let fleet = Fleet::of(2).await;
+        let (objects, metadata) = (fleet.objects.clone(), json!({"name": "db", "namespace": "default"}));
+        objects.apply("pods", json!({"metadata": metadata, "spec": {"nodeName": "w1", "containers": []}}));
+        let is_cue = move |said: &str| {
+            if said.contains("Run kubeadm upgrade node") {
+                objects
+                    .apply("pods", json!({"metadata": metadata, "status": {"phase": "Failed", "reason": "OutOfcpu"}}));
+            }
+            said.contains("has ended these pods")
+        };
+        assert!(kill(fleet.plan(no_drain("1.31.9"), Pace::default(), Local::default()).await.unwrap(), is_cue).await);
+        for expected in ["w1 failed, w2 waiting", "w1 skipped, w2 done"] {
+            assert_eq!(stages(&fleet.run(no_drain("1.31.9"), Pace::default(), Local::default()).await), expected);
+        }
+    });
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn a_policy_restarts_for_a_patch_and_drains_for_a_minor() {
     let world = World::of(1, "").await;

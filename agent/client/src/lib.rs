@@ -63,12 +63,6 @@ impl Client {
         self.0.json(self.0.request(Method::GET, &["containers"]).timeout(QUICK)).await
     }
 
-    /// The main address of the pod with this uid, if a container of it runs within a second.
-    pub async fn pod_address(&self, uid: &str) -> Result<Option<IpAddr>> {
-        let request = self.0.request(Method::GET, &["pods", uid, "addresses"]).timeout(QUICK);
-        Ok(self.0.json::<Vec<IpAddr>>(request).await?.first().copied())
-    }
-
     /// Whether `address` answers an ICMP echo from the agent's node.
     pub async fn probe(&self, address: IpAddr) -> Result<bool> {
         let request = self.0.request(Method::POST, &["probes"]).json(&Probe { address }).timeout(QUICK);

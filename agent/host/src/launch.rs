@@ -29,6 +29,12 @@ pub(crate) fn program_of(paths: &Paths, pid: u32) -> Option<PathBuf> {
     Some(link.to_str()?.trim_end_matches(" (deleted)").into())
 }
 
+/// The arguments that a process was started with.
+fn words_of(paths: &Paths, pid: u32) -> Result<Option<Vec<String>>> {
+    let line = files::read_text(&paths.join(format!("proc/{pid}/cmdline")))?.filter(|line| !line.is_empty());
+    Ok(line.map(|line| line.split_terminator('\0').skip(1).map(Into::into).collect()))
+}
+
 pub(crate) fn is_script(program: &Path) -> bool {
     let mut start = [0; 2];
     std::fs::File::open(program).and_then(|mut file| file.read_exact(&mut start)).is_ok() && start == *b"#!"
@@ -50,9 +56,8 @@ impl Host {
             let detail = format!("{unit} is started through {}, which hides its program and flags", wrapper.display());
             Problem::blocked(detail, format!("start {unit}, and have that wrapper end with `exec`"))
         })?;
-        let line = files::read_text(&self.paths.join(format!("proc/{pid}/cmdline")))?.unwrap_or_default();
-        let argument = |text: &str| Argument { text: text.into(), source: wrapper.display().to_string() };
-        Ok(Launch { program, arguments: line.split_terminator('\0').skip(1).map(argument).collect() })
+        let argument = |text| Argument { text, source: wrapper.display().to_string() };
+        Ok(Launch { program, arguments: words_of(&self.paths, pid)?.into_iter().flatten().map(argument).collect() })
     }
 }
 
@@ -69,22 +74,36 @@ impl Launch {
         Flag::parse_all(self.arguments.iter().map(|argument| argument.text.clone()))
     }
 
-    /// The files behind a kubelet's flags and settings that have been written since that moment.
+    /// The files behind a kubelet's flags and settings that have been written since that moment. A directory of drop-ins
+    /// stands for one that was deleted.
     pub fn edited_since(&self, paths: &Paths, start: Timestamp) -> BTreeSet<PathBuf> {
-        let drop_ins = Flag::last(&self.flags(), "config-dir").and_then(|dir| files::list(&paths.join(dir)).ok());
         let sources = self.arguments.iter().map(|argument| paths.join(&argument.source));
         let is_later = |file: &PathBuf| {
-            let written = file
-                .metadata()
-                .ok()
-                .filter(|it| it.is_file())
-                .and_then(|it| Timestamp::try_from(it.modified().ok()?).ok());
+            let written = file.metadata().ok().and_then(|it| Timestamp::try_from(it.modified().ok()?).ok());
             written.is_some_and(|at| at.as_second() > start.as_second() + 1)
         };
-        sources
-            .chain([self.kubelet_config_file(paths)])
-            .chain(drop_ins.into_iter().flatten())
-            .filter(is_later)
+        let files = sources.chain([self.kubelet_config_file(paths)]).filter(|file| file.is_file());
+        files.chain(self.drop_ins(paths)).filter(is_later).collect()
+    }
+
+    /// The names of the flags that this process has otherwise, or not at all, or alone.
+    pub fn flags_unlike(&self, paths: &Paths, pid: u32) -> BTreeSet<String> {
+        let Ok(Some(words)) = words_of(paths, pid) else { return BTreeSet::new() };
+        let (running, next) = (Flag::parse_all(words), self.flags());
+        let differs = |name: &String| match Flag::last(&next, name) {
+            // Only systemd knows what its specifiers come to.
+            Some(value) if value.contains('%') => false,
+            value => value != Flag::last(&running, name),
+        };
+        running.iter().chain(&next).map(|flag| flag.name.clone()).filter(differs).collect()
+    }
+
+    /// In the kubelet's order, with their directories.
+    fn drop_ins(&self, paths: &Paths) -> Vec<PathBuf> {
+        let dir = Flag::last(&self.flags(), "config-dir").filter(|dir| !dir.is_empty()).map(|dir| paths.join(dir));
+        let all = dir.into_iter().flat_map(|dir| walkdir::WalkDir::new(dir).sort_by_file_name()).flatten();
+        all.map(|entry| entry.into_path())
+            .filter(|path| path.is_dir() || files::name_of(path).ends_with(".conf"))
             .collect()
     }
 
@@ -108,10 +127,8 @@ impl Launch {
     }
 
     pub fn with_drop_ins(&self, paths: &Paths, mut config: Value) -> Result<Value> {
-        let dir = Flag::last(&self.flags(), "config-dir").filter(|dir| !dir.is_empty()).map(|dir| paths.join(dir));
-        let all = dir.into_iter().flat_map(|dir| walkdir::WalkDir::new(dir).sort_by_file_name()).flatten();
-        for drop_in in all.filter(|entry| entry.path().is_file() && files::name_of(entry.path()).ends_with(".conf")) {
-            let settings = files::read_yaml(drop_in.path())?.filter(Value::is_object);
+        for drop_in in self.drop_ins(paths).iter().filter(|path| path.is_file()) {
+            let settings = files::read_yaml(drop_in)?.filter(Value::is_object);
             settings.iter().for_each(|settings| json_patch::merge(&mut config, settings));
         }
         Ok(config)
@@ -142,4 +159,29 @@ pub fn setting(flags: &[Flag], config: &Value, flag: &str, key: &str) -> Option<
 pub fn has_cgroup_v1(paths: &Paths) -> bool {
     let top = paths.join("sys/fs/cgroup");
     top.join("memory").is_dir() && !top.join("cgroup.controllers").exists()
+}
+
+#[cfg(all(test, unix))]
+mod tests {
+    use super::*;
+
+    fn launch(line: &str) -> Launch {
+        let argument = |text: &str| Argument { text: text.into(), source: String::new() };
+        Launch { program: "kubelet".into(), arguments: line.split(' ').map(argument).collect() }
+    }
+
+    #[test]
+    fn a_restart_would_bring_in_a_flag_or_a_drop_in_that_was_taken_out() {
+        let dir = tempfile::tempdir().unwrap();
+        let (paths, next) = (Paths::at(dir.path()), launch("--config-dir=/d --v 2 --node-ip=b --hostname-override=%H"));
+        let running = "kubelet --config-dir=/d --v=2 --max-pods=250 --node-ip=a --hostname-override=w1 ";
+        files::write(&paths.join("proc/7/cmdline"), running.replace(' ', "\0"), 0o644).unwrap();
+        assert_eq!(Vec::from_iter(next.flags_unlike(&paths, 7)), ["max-pods", "node-ip"]);
+        assert!(next.flags_unlike(&paths, 8).is_empty());
+
+        files::write(&paths.join("d/more/a.conf"), "", 0o644).unwrap();
+        let edited = |start| Vec::from_iter(next.edited_since(&paths, start).iter().map(|file| paths.show(file)));
+        assert_eq!(edited(Timestamp::UNIX_EPOCH), ["/d", "/d/more", "/d/more/a.conf"]);
+        assert!(edited(Timestamp::now()).is_empty());
+    }
 }

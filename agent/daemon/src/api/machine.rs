@@ -1,6 +1,6 @@
 //! Routes that look at the machine.
 
-use std::{collections::BTreeMap, convert::Infallible, net::IpAddr, path::PathBuf, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, convert::Infallible, path::PathBuf, sync::Arc};
 
 use axum::{
     Extension, Json,
@@ -16,7 +16,6 @@ use nodeagent_proto::{
     Snapshot, Status, Unavailable, Unit, check_node_name,
 };
 use serde::Deserialize;
-use tokio::time::{Instant, sleep};
 
 use super::{Access, Call, Reply};
 use crate::Agent;
@@ -56,18 +55,6 @@ pub async fn bundle(State(agent): State<Arc<Agent>>) -> Json<BTreeMap<String, St
 pub async fn running_containers(State(agent): State<Arc<Agent>>) -> Reply<Json<Vec<String>>> {
     let pods = agent.host.runtime.pods(&kubelet::cri_socket(&agent.host.paths)).await?;
     Ok(Json(pods.into_iter().flat_map(|pod| pod.running_containers).collect()))
-}
-
-/// A kubelet asks its runtime only once a second, so this knows sooner. It waits that long for the pod to start.
-pub async fn pod_addresses(State(agent): State<Arc<Agent>>, Path(uid): Path<String>) -> Reply<Json<Vec<IpAddr>>> {
-    let (socket, started) = (kubelet::cri_socket(&agent.host.paths), Instant::now());
-    loop {
-        let address = agent.host.runtime.address_of(&socket, &uid).await?;
-        if address.is_some() || started.elapsed() > Duration::from_secs(1) {
-            return Ok(Json(Vec::from_iter(address)));
-        }
-        sleep(Duration::from_millis(25)).await;
-    }
 }
 
 #[derive(Deserialize)]

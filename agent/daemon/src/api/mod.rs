@@ -59,11 +59,6 @@ fn machine_routes() -> Vec<Route> {
             .named("list_containers", "The ids of running containers")
             .gives::<Vec<String>>()
             .heavy(),
-        Route::new("GET /v1/pods/{uid}/addresses", Operator, machine::pod_addresses)
-            .named("get_pod_addresses", "A pod's main address once a container of it runs, or none after a second")
-            .with::<String>("path", "uid")
-            .gives::<Vec<std::net::IpAddr>>()
-            .streams(),
         Route::new("GET /v1/logs/{unit}", Operator, machine::logs)
             .named("get_logs", "A log, as far as it may leave the node")
             .with::<proto::LogSource>("path", "unit")

@@ -68,10 +68,14 @@ impl Planner<'_> {
     /// Nothing shows what such a file held before, so any of them may cost a running pod its place.
     async fn edits_not_in_force(&self) -> Vec<String> {
         let (host, paths) = (self.host, &self.host.paths);
-        let started = host.services.state(Unit::Kubelet).await.ok().and_then(|kubelet| kubelet.since);
-        let edited =
-            host.launch(Unit::Kubelet).await.ok().zip(started).map(|(launch, at)| launch.edited_since(paths, at));
-        edited.into_iter().flatten().map(|file| format!("an edit of {} since it started", paths.show(&file))).collect()
+        let (Ok(kubelet), Ok(launch)) = tokio::join!(host.services.state(Unit::Kubelet), host.launch(Unit::Kubelet))
+        else {
+            return Vec::new();
+        };
+        let edited = kubelet.since.into_iter().flat_map(|at| launch.edited_since(paths, at));
+        let flags = kubelet.pid.into_iter().flat_map(|pid| launch.flags_unlike(paths, pid));
+        let edits = edited.map(|file| paths.show(&file)).chain(flags.map(|name| format!("--{name}")));
+        edits.map(|what| format!("an edit of {what} since it started")).collect()
     }
 
     pub(super) async fn prepare(

@@ -21,10 +21,9 @@ use super::{
     fence::Fence,
     known_as::KnownAs,
     memory::{MOMENT, Memory, recall},
-    tries::Tries,
+    tries::{self, CALL_LIMIT, Tries},
 };
 
-pub(super) const CALL_LIMIT: Duration = Duration::from_secs(20);
 const OUTAGE_LIMIT: Duration = Duration::from_secs(300);
 /// Each takes one of the apiserver's few hundred seats, and a connection with up to 1 MiB of buffers.
 const CALLS_AT_ONCE: usize = 32;
@@ -46,8 +45,8 @@ impl<K: Resource<DynamicType = ()> + Clone + DeserializeOwned + std::fmt::Debug 
 pub struct Cluster {
     pub client: kube::Client,
     pub known_as: KnownAs,
-    pub(super) patience: Duration,
-    pub(super) waiting: Arc<dyn Fn(&str) + Send + Sync>,
+    patience: Duration,
+    waiting: Arc<dyn Fn(&str) + Send + Sync>,
     /// A rollout's Lease, a node's, or both.
     fences: Vec<Fence>,
     calls: Arc<Semaphore>,
@@ -65,10 +64,6 @@ pub fn refusal(attempt: &str, status: &Status) -> Problem {
         404 => Problem::new(Code::NotFound, detail),
         _ => Problem::failed(detail),
     }
-}
-
-pub(crate) fn is_denial(status: &Status) -> bool {
-    [401, 403].contains(&status.code)
 }
 
 impl Cluster {
@@ -164,8 +159,7 @@ impl Cluster {
     }
 
     pub(crate) fn unreachable(&self, why: &str) -> Problem {
-        Problem::new(Code::Unreachable, format!("cannot reach the apiserver at {}: {why}", self.known_as.server))
-            .remedy("check that kubectl works with the same kubeconfig, then run the same command again")
+        tries::unreachable(self.server(), why)
     }
 
     async fn call<T, F: Future<Output = kube::Result<T>>>(
@@ -173,7 +167,7 @@ impl Cluster {
         changes: bool,
         call: impl Fn() -> F,
     ) -> Result<Answer<T>> {
-        let mut tries = Tries::new(self);
+        let mut tries = Tries::new(&self.client, self.server(), self.patience, &*self.waiting);
         loop {
             let seat = on_heap(|| self.seat(changes)).await?;
             let failure = match timeout(CALL_LIMIT, call()).await {

@@ -1,6 +1,7 @@
 //! The apiserver, and the Kubernetes objects that the rest of this crate works with.
 
 pub mod absence;
+pub(crate) mod admission;
 mod client;
 pub mod cordon;
 mod credential_plugin;
@@ -20,7 +21,7 @@ pub(crate) mod token;
 mod tries;
 pub mod watch;
 
-pub(crate) use client::is_denial;
 pub use client::{Cluster, Object, refusal};
 pub use fence::Fence;
 pub use known_as::KnownAs;
+pub(crate) use tries::is_denial;

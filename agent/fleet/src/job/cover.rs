@@ -22,7 +22,7 @@ use crate::{
     Cluster,
     cluster::{
         marks, nodes,
-        pods::{is_live, is_ready},
+        pods::{full_name, is_live, is_ready},
     },
     lock,
 };
@@ -116,6 +116,9 @@ pub fn is_calm(node: &Node) -> bool {
 /// A pod as it was before the kubelet restarted.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Running {
+    /// `NAMESPACE/NAME`.
+    #[serde(default)]
+    pub name: String,
     /// The beginnings of their ids.
     pub containers: Vec<String>,
     pub was_serving: bool,
@@ -141,7 +144,7 @@ impl Running {
         let ids =
             running.filter_map(|it| Some(it.container_id.as_ref()?.rsplit_once('/')?.1.chars().take(12).collect()));
         let lapse_seconds = containers(pod).map(probing_seconds).max().filter(|_| would_lapse(pod));
-        Self { containers: ids.collect(), was_serving: is_ready(pod), lapse_seconds }
+        Self { name: full_name(pod), containers: ids.collect(), was_serving: is_ready(pod), lapse_seconds }
     }
 }
 

@@ -36,6 +36,8 @@ enum Turn {
     NothingToDo,
     /// With what it has put back, if that was its work.
     Done(Vec<Workload>, Option<String>),
+    /// It has done its work, but at the cost of pods.
+    Harmed(Problem),
     Failed(NodePhase, Problem),
 }
 
@@ -92,7 +94,6 @@ impl RolloutRunner {
     async fn run_job(&self, at: usize, node: &str, job: Job) -> Result<Turn> {
         let (plan, show, notes) = (job.plan().clone(), self.show_step(at), self.notes_of(node));
         let (is_new, unfinished) = (job.progress().steps.is_empty(), job.unfinished());
-        let had_ended = job.progress().state.is_final();
         let (in_flight, has_moved) = (self.in_flight.clone(), self.has_moved.clone());
         if job.has_node_out() {
             lock(&in_flight).out_of_service.insert(at);
@@ -115,10 +116,9 @@ impl RolloutRunner {
                 if let Target { started: Some(start), spent, .. } = &mut lock(&self.rollout).targets[at] {
                     report.spend(spent, *start);
                 }
-                // Whoever resumes after that has seen it.
-                let harm = report.harm().filter(|_| !had_ended);
+                let harm = report.harm();
                 match (self.conclude(node, report).await?, harm) {
-                    (Turn::Done(..), Some(harm)) => Turn::Failed(NodePhase::Failed, harm),
+                    (Turn::Done(..), Some(harm)) => Turn::Harmed(harm),
                     (turn, _) => turn,
                 }
             }
@@ -281,6 +281,7 @@ impl RolloutRunner {
                     self.end_turn(at, NodePhase::Failed, Some(why)).await?;
                     return job::forget_if_ended_cleanly(&self.cluster, node).await;
                 }
+                Turn::Harmed(harm) => state = format!("{state}; {}", harm.detail),
                 Turn::Done(_, Some(undone)) => state = format!("{state}; {undone}"),
                 _ => {}
             }
@@ -293,7 +294,7 @@ impl RolloutRunner {
         let is_deferred =
             stage == NodePhase::Deferred || (stage == NodePhase::Refused && self.header().is_unattended());
         let (stage, ended) = (if is_deferred { NodePhase::Deferred } else { stage }, Some(Timestamp::now()));
-        if stage.is_failure() || lock(&self.rollout).targets[at].goes_alone() {
+        if !stage.is_settled() || lock(&self.rollout).targets[at].goes_alone() {
             self.cluster.forget();
         }
         lock(&self.in_flight).out_of_service.remove(&at);
@@ -319,6 +320,7 @@ impl RolloutRunner {
             Turn::Failed(NodePhase::Failed, problem) => {
                 return self.end_turn(at, NodePhase::Failed, Some(problem)).await;
             }
+            Turn::Harmed(harm) => self.end_turn(at, NodePhase::Failed, Some(harm)).await?,
             Turn::Failed(stage, problem) => self.end_turn(at, stage, Some(problem)).await?,
             Turn::NothingToDo => self.end_turn(at, NodePhase::Skipped, None).await?,
             Turn::Done(moved, _) => {

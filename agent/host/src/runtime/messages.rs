@@ -42,7 +42,7 @@ pub struct Condition {
     pub message: String,
 }
 
-/// The requests about one sandbox or container all have this shape.
+/// Stop and remove requests for a sandbox both have this shape.
 #[derive(Clone, PartialEq, Message)]
 pub struct Id {
     #[prost(string, tag = "1")]
@@ -65,36 +65,6 @@ pub struct Sandbox {
     pub labels: HashMap<String, String>,
     #[prost(map = "string, string", tag = "6")]
     pub annotations: HashMap<String, String>,
-}
-
-#[derive(Clone, PartialEq, Message)]
-pub struct SandboxStatusResponse {
-    #[prost(message, optional, tag = "1")]
-    pub status: Option<SandboxStatus>,
-}
-
-#[derive(Clone, PartialEq, Message)]
-pub struct SandboxStatus {
-    #[prost(message, optional, tag = "5")]
-    pub network: Option<SandboxNetwork>,
-}
-
-#[derive(Clone, PartialEq, Message)]
-pub struct SandboxNetwork {
-    #[prost(string, tag = "1")]
-    pub ip: String,
-}
-
-#[derive(Clone, PartialEq, Message)]
-pub struct ContainersRequest {
-    #[prost(message, optional, tag = "1")]
-    pub filter: Option<ContainerFilter>,
-}
-
-#[derive(Clone, PartialEq, Message)]
-pub struct ContainerFilter {
-    #[prost(map = "string, string", tag = "4")]
-    pub labels: HashMap<String, String>,
 }
 
 #[derive(Clone, PartialEq, Message)]

@@ -9,7 +9,6 @@ pub mod registries;
 mod task;
 
 use std::{
-    net::IpAddr,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -81,11 +80,6 @@ pub trait Runtime: Send + Sync {
     /// For a runtime that is slow, as on a node whose processors are saturated.
     async fn status_within(&self, socket: &str, _limit: Duration) -> Result<proto::Runtime> {
         self.status(socket).await
-    }
-
-    /// Of the pod with this uid, if a container of it runs.
-    async fn address_of(&self, _socket: &str, _uid: &str) -> Result<Option<IpAddr>> {
-        unsupported("find a pod's address")
     }
 
     /// Those that the runtime still knows of, oldest first.
@@ -184,16 +178,6 @@ fn newest_pause(tags: impl Iterator<Item = (bool, String)>) -> Option<String> {
 impl Runtime for Cri {
     async fn status(&self, socket: &str) -> Result<proto::Runtime> {
         self.status_within(socket, QUICK).await
-    }
-
-    async fn address_of(&self, socket: &str, uid: &str) -> Result<Option<IpAddr>> {
-        let filter = messages::ContainerFilter { labels: [("io.kubernetes.pod.uid".into(), uid.into())].into() };
-        let request = messages::ContainersRequest { filter: Some(filter) };
-        let own: Containers = call(socket, "/runtime.v1.RuntimeService/ListContainers", request, QUICK).await?;
-        let Some(running) = own.items.into_iter().find(|it| it.state == CONTAINER_RUNNING) else { return Ok(None) };
-        let sandbox: messages::SandboxStatusResponse =
-            call(socket, "/runtime.v1.RuntimeService/PodSandboxStatus", Id { id: running.sandbox_id }, QUICK).await?;
-        Ok(sandbox.status.and_then(|status| status.network?.ip.parse().ok()))
     }
 
     async fn static_runs(&self, socket: &str) -> Result<Vec<Run>> {

@@ -148,16 +148,6 @@ impl Probe {
         }
     }
 
-    /// For a pod that the kubelet has reported on, but not yet as running, which takes it up to a second longer than the
-    /// runtime. A miss says nothing, since some networks admit a pod only by that report.
-    async fn is_reached_early(&self, context: &JobContext, pod: &Pod) -> Option<bool> {
-        pod.status.as_ref()?.start_time.as_ref()?;
-        let (peer, at) = self.from.first()?;
-        (!context.record.get().await.facts.node_was_replaced).then_some(())?;
-        let address = context.agent.pod_address(&pod.uid()?).await.ok()??;
-        context.agents.client(peer, at.as_deref()).ok()?.probe(address).await.ok()
-    }
-
     /// Takes the probe one step further.
     pub(super) async fn advance(
         &self,
@@ -182,9 +172,9 @@ impl Probe {
                 false => Probed::NotYet(format!("the probe pod ended: {why}")),
             });
         }
+        // The runtime knows the address sooner, but only this shows that the kubelet's pods can become endpoints.
         match status.pod_ip.and_then(|ip| ip.parse().ok()).filter(|_| phase(pod) == "Running") {
             Some(address) => self.reach(context, address).await,
-            None if self.is_reached_early(context, pod).await == Some(true) => Ok(Probed::Reached),
             None => Ok(starting()),
         }
     }

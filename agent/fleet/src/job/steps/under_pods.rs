@@ -18,7 +18,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::{CALLS, DONE, node::untouched, probe::is_probe, verify::Verify};
 use crate::{
     cluster::{
-        cordon, marks, nodes,
+        admission, cordon, marks, nodes,
         pods::{full_name, is_live, is_mirror, is_ready, phase},
         watch::Watch,
     },
@@ -168,7 +168,7 @@ impl Outlived {
     pub fn harm(&self) -> Option<Problem> {
         let harmed = [&self.ended[..], &self.restarted].concat().join(", ");
         let problem = Problem::failed(format!("these pods have not outlived the kubelet's restart: {harmed}"))
-            .state("it is at the new version, and serving")
+            .state("its kubelet has been replaced, and it is serving")
             .remedy("see their events, and look for a startup probe that passes only once; or upgrade the other nodes with a drain");
         (!self.has_rebooted && (self.restarted.len() > 1 || !self.ended.is_empty())).then_some(problem)
     }
@@ -273,14 +273,16 @@ impl Action for CheckPods {
             pod.spec.as_ref().and_then(|spec| spec.restart_policy.as_deref()).is_none_or(|policy| policy == "Always")
                 && was(pod).is_some_and(|it| it.was_serving)
         };
-        // With a reason such as NodeAffinity or OutOfmemory, which a program's own failure lacks.
-        let is_turned_away =
-            |pod: &&Pod| phase(pod) == "Failed" && pod.status.as_ref().is_some_and(|it| it.reason.is_some());
+        let is_turned_away = |pod: &&Pod| admission::has_failed(pod);
+        let mut ended: Vec<_> = pods.iter().filter(is_turned_away).map(full_name).collect();
+        for (uid, gone) in before.iter().filter(|(uid, _)| pods.iter().all(|pod| pod.uid().as_ref() != Some(*uid))) {
+            ended.extend(admission::had_failed(&context.cluster, &gone.name, uid).await?.then(|| gone.name.clone()));
+        }
         let is_restarted = |pod: &&Pod| is_meant_to_last(pod) && !has_lasted(pod) && !is_turned_away(pod);
         Ok(json!(Outlived {
             predating: pods.iter().filter(has_lasted).map(full_name).collect(),
             restarted: pods.iter().filter(is_restarted).map(full_name).collect(),
-            ended: pods.iter().filter(is_turned_away).map(full_name).collect(),
+            ended,
             has_rebooted: *boot_id != Some(context.host(notes).await?.system.boot_id),
         }))
     }

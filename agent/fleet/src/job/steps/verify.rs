@@ -134,11 +134,12 @@ impl Verify {
         if !can_start_pods {
             heartbeat.clone()?;
         }
-        let probe = match self.probe(context) {
-            Some(probe) => probe.advance(context, probe_name, pods, &host).await,
-            None => Ok(Probed::Reached),
+        let probe = async {
+            match self.probe(context) {
+                Some(probe) => probe.advance(context, probe_name, pods, &host).await,
+                None => Ok(Probed::Reached),
+            }
         };
-        // Afterwards, since a kubelet that has started the probe has also had time to end what it means to.
         let daemon_pods = async {
             let beat = ready_condition(node).and_then(|ready| ready.last_heartbeat_time.as_ref());
             runs.update(context.agent.running_containers().await?, started, beat.map(|beat| beat.0));
@@ -147,7 +148,8 @@ impl Verify {
                 excusable => Ok(self.daemon_pods.check(&context.cluster, node, pods, runs).await?.or(excusable)),
             }
         };
-        match heartbeat.and(daemon_pods.await)? {
+        let (daemon_pods, probe) = tokio::join!(daemon_pods, probe);
+        match heartbeat.and(daemon_pods)? {
             Some(Lack::OfTheNode(why)) => Err(not_yet(why)),
             Some(Lack::OfTheWorkload(why)) => Ok((probe?, Some(why))),
             None => Ok((probe?, None)),
