@@ -116,7 +116,7 @@ pub async fn drive(planned: Planned, agents: &Agents, ui: &Ui) -> Outcome<Rollou
     let redraw = async {
         loop {
             record_reports(&runner, &mut operated, ui);
-            board.draw(&runner.view());
+            runner.show(|rollout| board.draw(rollout));
             tokio::time::sleep(Duration::from_millis(250)).await;
         }
     };

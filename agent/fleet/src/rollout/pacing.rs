@@ -30,6 +30,8 @@ use crate::{
 
 const FORGOTTEN_AT_ONCE: usize = 32;
 const TICK: Duration = Duration::from_millis(500);
+/// Each decision looks at every node, so a large rollout takes in several moves at once.
+const REST_FOR_EACH_NODE: Duration = Duration::from_micros(40);
 /// Before the first change there is nothing to recover from, so a gate that fails is not given long.
 const FIRST_GATE: Duration = Duration::from_secs(10);
 /// After a pause that is no longer than this, the preview still speaks for the nodes.
@@ -285,7 +287,8 @@ impl RolloutRunner {
 
     /// Until a node has moved on, or for one tick, after which the header is read again.
     async fn rest(&self, tick: Duration) {
-        let _ = timeout(tick, self.has_moved.notified()).await;
+        let size = lock(&self.rollout).targets.len().try_into().unwrap_or(u32::MAX);
+        let _ = tokio::join!(sleep(REST_FOR_EACH_NODE * size), timeout(tick, self.has_moved.notified()));
     }
 
     /// Starts nodes until none is left or something is wrong. Those in flight go on regardless.

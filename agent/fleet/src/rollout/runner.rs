@@ -161,6 +161,11 @@ impl RolloutRunner {
         lock(&self.rollout).clone()
     }
 
+    /// The same with no copy. `look` must not call the runner.
+    pub fn show(&self, look: impl FnOnce(&Rollout)) {
+        look(&lock(&self.rollout));
+    }
+
     /// Of the jobs that this driver has run.
     pub fn take_reports(&self) -> Vec<Report> {
         std::mem::take(&mut lock(&self.reports))
