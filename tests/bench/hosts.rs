@@ -34,16 +34,12 @@ async fn post_status<K: Clone + DeserializeOwned + std::fmt::Debug>(api: &Api<K>
     panic!("the status of {name} cannot be posted");
 }
 
-async fn post_heartbeats(client: Client, simulated: &SimulatedCluster, hosts: usize) {
-    let (nodes, mut posted) = (Api::<Node>::all(client), 0);
+async fn post_heartbeats(client: Client, simulated: &SimulatedCluster) {
+    let nodes = Api::<Node>::all(client);
     for number in 0.. {
         let (resource, node) = simulated.write_number(number).await;
         if let ("nodes", Some(name)) = (&*resource, node["metadata"]["name"].as_str()) {
             post_status(&nodes, name, &node["status"]).await;
-            posted += 1;
-            if posted == hosts {
-                println!("ready");
-            }
         }
     }
 }
@@ -76,10 +72,11 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
         agents.push(RunningAgent::start_at(&machine, &identity, Limits::default(), at).await);
     }
     let (client, names) = (Client::try_default().await?, hosts.iter().map(|(name, _)| *name).collect());
+    println!("ready");
     // It ends with whoever started it, and so removes its machines' files.
     let input_closes = tokio::task::spawn_blocking(|| std::io::copy(&mut std::io::stdin(), &mut std::io::sink()));
     tokio::select! {
-        () = post_heartbeats(client.clone(), &simulated, hosts.len()) => {}
+        () = post_heartbeats(client.clone(), &simulated) => {}
         () = run_probe_pods(client, &names) => {}
         _ = input_closes => {}
     }

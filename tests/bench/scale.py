@@ -114,6 +114,9 @@ def simulated(lab: Lab, count: int) -> Iterator[list[subprocess.Popen]]:
         processes = [stack.enter_context(lab.spawn("outside", "env", BYSTANDER, program, "ca.crt", *share, **pipes)) for share in shares]
         if any(process.stdout.readline() != "ready\n" for process in processes):
             raise RuntimeError("the simulated hosts did not start")
+        # Each process reports its hosts in order.
+        last = " ".join(list(fleet)[-PROCESSES:])
+        lab.run(f"{BYSTANDER} kubectl wait nodes {last} --for=jsonpath={{.status.nodeInfo.kubeletVersion}} --timeout=600s")
         yield processes
 
 
