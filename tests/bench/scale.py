@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
-from lab import HERE, NEW, Lab, binary, fresh
+from lab import HERE, NEW, OLD, Lab, binary, fresh
 from upgrades import Sample
 
 DAEMONS = 1000
@@ -116,7 +116,7 @@ def simulated(lab: Lab, count: int) -> Iterator[list[subprocess.Popen]]:
             raise RuntimeError("the simulated hosts did not start")
         # Each process reports its hosts in order.
         last = " ".join(list(fleet)[-PROCESSES:])
-        lab.run(f"{BYSTANDER} kubectl wait nodes {last} --for=jsonpath={{.status.nodeInfo.kubeletVersion}} --timeout=600s")
+        lab.run(f"{BYSTANDER} kubectl wait nodes {last} --for=jsonpath={{.status.nodeInfo.kubeletVersion}}=v{OLD} --timeout=600s")
         yield processes
 
 
