@@ -6,6 +6,7 @@ use regex::Regex;
 
 use crate::{Problem, Result};
 
+/// What is compiled stays in the daemon, and each `\w` may take hundreds of KiB unless `(?-u)` keeps it to ASCII.
 pub(crate) fn pattern(source: &str) -> Regex {
     Regex::new(source).expect("patterns are constants")
 }

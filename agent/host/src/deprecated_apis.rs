@@ -18,7 +18,7 @@ pub struct Calls {
 
 impl Calls {
     fn parse(metrics: &str) -> Self {
-        let label = pattern(r#"(\w+)="([^"]*)""#);
+        let label = pattern(r#"((?-u:\w)+)="([^"]*)""#);
         let api = |line: &str| {
             let labels = line.strip_prefix("apiserver_requested_deprecated_apis{")?;
             let value = |name| label.captures_iter(labels).find(|pair| &pair[1] == name).map(|pair| pair[2].to_owned());

@@ -21,7 +21,7 @@ struct Kernel {
 
 /// The numbers before a release's flavour: `6.1.0-18` of `6.1.0-18-cloud-amd64`.
 fn version(release: &str) -> Vec<u64> {
-    let numbers = pattern(r"^\d+(?:[.-]\d+\b)*").find(release).map_or("", |found| found.as_str());
+    let numbers = pattern(r"(?-u)^\d+(?:[.-]\d+\b)*").find(release).map_or("", |found| found.as_str());
     numbers.split(['.', '-']).filter_map(|number| number.parse().ok()).collect()
 }
 

@@ -14,7 +14,7 @@ pub const REDACTED: &str = "[redacted]";
 /// Where Kubernetes and the runtimes begin to quote a specification, a command, an environment or a program's output.
 const QUOTATIONS: [&str; 10] = [
     // Any Go structure, whatever its type.
-    r"(?<structure>\w*)\{[A-Z]\w*:",
+    r"(?-u:(?<structure>\w*)\{[A-Z]\w*:)",
     r#"\\*"(?:env|args|command|cmd)\\*": ?\["#,
     r#"\bcommand \\*['"\[]"#,
     r"\blifecycle hook \(",
@@ -37,11 +37,11 @@ const FORMS: [(&str, &str); 6] = [
     (r"\b(?:([a-z0-9]{6})\.[a-z0-9]{16}\b|(nodeagent-enrol)\.[-_A-Za-z0-9]+)", "$1$2.[redacted]"),
     (r"(?s)-----BEGIN [A-Z ]*PRIVATE KEY-----.*?(?:-----END [A-Z ]*PRIVATE KEY-----|$)", REDACTED),
     // A JSON web token, base64 of a PEM header, and a backup key.
-    (r"\b(?:eyJ[\w-]{8,}\.[\w.-]+|LS0tLS1CRUdJTi[\w+/=]+|AGE-SECRET-KEY-\w+)", REDACTED),
-    (r#"(?i)(_proxy["']?\s*[=:]\s*["']?(?:\w+://)?)\S*@"#, "$1[redacted]@"),
-    (r"\b(Bearer|Basic) +[\w.~+/=-]{8,}", "$1 [redacted]"),
+    (r"(?-u)\b(?:eyJ[\w-]{8,}\.[\w.-]+|LS0tLS1CRUdJTi[\w+/=]+|AGE-SECRET-KEY-\w+)", REDACTED),
+    (r#"(?i)(_proxy["']?\s*[=:]\s*["']?(?-u:\w+://)?)\S*@"#, "$1[redacted]@"),
+    (r"(?-u)\b(Bearer|Basic) +[\w.~+/=-]{8,}", "$1 [redacted]"),
     // A flag's value that a Go program cannot parse, which its reason may repeat.
-    (r#"invalid argument \\*".*" for \\*"(--[\w-]+)\\*" flag.*"#, "invalid argument [redacted] for $1"),
+    (r#"invalid argument \\*".*" for \\*"(--(?-u:[\w-])+)\\*" flag.*"#, "invalid argument [redacted] for $1"),
 ];
 
 /// Flags whose values say how a node is set up, and cannot hold a secret.
@@ -72,7 +72,7 @@ pub fn has_quotation(text: &str) -> bool {
 pub fn redact_quotation(text: &str) -> String {
     static REASON: LazyLock<Regex> = LazyLock::new(|| {
         pattern(
-            r"executable file not found|no such file or directory|permission denied|timed out|exited with \d{1,3}\b",
+            r"executable file not found|no such file or directory|permission denied|timed out|exited with [0-9]{1,3}\b",
         )
     });
     match text.rfind(AFTER_SPECIFICATION) {
@@ -96,14 +96,17 @@ pub fn redact(text: &str) -> String {
 /// Whether a value is a switch, or a small number with perhaps a unit.
 pub fn is_plain_value(value: &str) -> bool {
     static PLAIN: LazyLock<Regex> = LazyLock::new(|| {
-        pattern(r"^(?:true|false|null|-?\d{1,5}(?:\.\d+)?(?:%|[KMGT]i?)?|(?:\d{1,5}(?:\.\d+)?(?:h|m|s|[mµun]s))+)?$")
+        pattern(
+            r"^(?:true|false|null|(?-u:-?\d{1,5}(?:\.\d+)?(?:%|[KMGT]i?)?)|(?:(?-u:\d{1,5}(?:\.\d+)?)(?:h|m|s|[mµun]s))+)?$",
+        )
     });
     PLAIN.is_match(value)
 }
 
 /// Keeps the name of each `--flag=value`, and its value only if that is plain or the flag is known to be harmless.
 pub fn redact_flags(text: &str) -> String {
-    static FLAG: LazyLock<Regex> = LazyLock::new(|| pattern(r#"--([\w.-]+)=(\\"[^"]*"|"[^"]*"|'[^']*'|[^\s"\\]*)"#));
+    static FLAG: LazyLock<Regex> =
+        LazyLock::new(|| pattern(r#"--([[:word:].\-[:^ascii:]]+)=(\\"[^"]*"|"[^"]*"|'[^']*'|[^\s"\\]*)"#));
     let shown = |flag: &Captures<'_>| {
         let is_known = SHOWN_FLAGS.split_whitespace().any(|known| *known == flag[1]);
         match is_known || is_plain_value(flag[2].trim_matches(['"', '\'', '\\'])) {

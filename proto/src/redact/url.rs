@@ -18,7 +18,7 @@ const COLLECTIONS: [&str; 6] = ["nodes", "csinodes", "namespaces", "leases", "po
 fn is_known_word(segment: &str) -> bool {
     static WORD: LazyLock<Regex> = LazyLock::new(|| {
         pattern(
-            r"(?x)^(?:
+            r"(?x-u)^(?:
               api|apis|[a-z.]+\.k8s\.io|events|services|status|version|query|metrics|healthz?|livez|readyz
               |certificatesigningrequests|csidrivers|runtimeclasses|manifests|blobs|token
               |(?:core|stable|prerelease|addons|isv|kubernetes):?|deb|rpm|apt|yum|linux|windows|debian|ubuntu|centos|rhel
@@ -45,7 +45,7 @@ fn reduce_path(path: &str) -> String {
 fn reduce(rest: &str) -> String {
     static PARTS: LazyLock<Regex> = LazyLock::new(|| {
         pattern(
-            r"^([^/?#]*@)?((?:[\w.-]*|\[[\da-fA-F:.]+\])(?::(?:\d{1,5}|PORT))?)(/[^?#@]*(?:@sha256:\w+)?)?([?#][^@]*)?$",
+            r"^([^/?#]*@)?((?:[[:word:].\-[:^ascii:]]*|\[[0-9a-fA-F:.]+\])(?::(?:[0-9]{1,5}|PORT))?)(/[^?#@]*(?-u:@sha256:\w+)?)?([?#][^@]*)?$",
         )
     });
     // An `@` further on may end a password that has a slash in it, so then not even the host is certain.

@@ -1,6 +1,6 @@
 //! Finding nodes, and reading what matters from a Node.
 
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
 
 pub use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::api::core::v1::{NodeCondition, Pod};
@@ -51,7 +51,9 @@ pub(crate) async fn all(cluster: &Cluster) -> Result<Arc<Vec<Node>>> {
 
 /// From that list.
 pub(crate) async fn listed(cluster: &Cluster, name: &str) -> Result<Option<Node>> {
-    Ok(all(cluster).await?.iter().find(|node| node.metadata.name.as_deref() == Some(name)).cloned())
+    let all = all(cluster).await?;
+    let index = async { Arc::new(HashMap::<_, _>::from_iter(all.iter().map(ResourceExt::name_any).zip(0_usize..))) };
+    Ok(cluster.once("places of nodes", index).await.get(name).and_then(|at| all.get(*at)).cloned())
 }
 
 /// Whether any node is wanted. `selector` names the likeliest, which are looked at first.

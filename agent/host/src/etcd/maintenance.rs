@@ -146,7 +146,7 @@ impl LocalMember {
         report.superseded_by = self.restored_stranger(&listed, &statuses).await;
         report.members.sort_by(|one, other| one.name.cmp(&other.name));
         for status in statuses.iter().flatten() {
-            let alarms = status.errors.iter().filter_map(|error| pattern(r"alarm:\s*(\w+)").captures(error));
+            let alarms = status.errors.iter().filter_map(|error| pattern(r"(?-u)alarm:\s*(\w+)").captures(error));
             report.alarms.extend(alarms.map(|found| found[1].to_owned()));
             report.quota_bytes = report.quota_bytes.or(u64::try_from(status.quota).ok().filter(|bytes| *bytes > 0));
         }

@@ -48,7 +48,7 @@ pub fn obstacle(paths: &Paths, flags: &[Flag], config: &Value) -> Option<String>
 }
 
 fn is_quantity(text: &str) -> bool {
-    pattern(r"^\+?(\d+\.?\d*|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?\d+)?$").is_match(text)
+    pattern(r"(?-u)^\+?(\d+\.?\d*|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?\d+)?$").is_match(text)
 }
 
 struct Settings<'a> {
@@ -109,7 +109,7 @@ impl Settings<'_> {
             }
         }
         let info = files::read_text(&self.paths.join("proc/meminfo")).ok()??;
-        let kibibytes: u128 = pattern(r"MemTotal:\s*(\d+)").captures(&info)?[1].parse().ok()?;
+        let kibibytes: u128 = pattern(r"(?-u)MemTotal:\s*(\d+)").captures(&info)?[1].parse().ok()?;
         (self.reserved("memory") / 1000 > kibibytes * 1024)
             .then(|| "kubeReserved and systemReserved keep back more memory than the node has".into())
     }

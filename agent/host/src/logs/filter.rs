@@ -99,7 +99,7 @@ pub struct LogFilter(Within);
 impl LogFilter {
     pub fn line(&mut self, line: &str) -> String {
         static PREFIX: LazyLock<Regex> =
-            LazyLock::new(|| pattern(r"^\d{4}-\d\d-\d\dT\S+ \S+ ([^\s\[]+)(?:\[\d+\])?: ?"));
+            LazyLock::new(|| pattern(r"^(?-u:\d{4}-\d\d-\d\dT)\S+ \S+ ([^\s\[]+)(?:\[[0-9]+\])?: ?"));
         let (prefix, source) = PREFIX.captures(line).map_or(("", ""), |found| {
             let (prefix, [source]) = found.extract();
             (prefix, source)
@@ -109,7 +109,7 @@ impl LogFilter {
     }
 
     fn text(&mut self, text: &str) -> String {
-        static KLOG: LazyLock<Regex> = LazyLock::new(|| pattern(r"^[IWEF]\d{4} [\d:.]+ +\d+ \S+:\d+\] "));
+        static KLOG: LazyLock<Regex> = LazyLock::new(|| pattern(r"^[IWEF][0-9]{4} [0-9:.]+ +[0-9]+ \S+:[0-9]+\] "));
         if let Some(header) = KLOG.find(text) {
             return format!("{}{}", header.as_str(), self.klog(&text[header.end()..]));
         }
@@ -137,7 +137,7 @@ impl LogFilter {
     }
 
     fn fields(&mut self, mut rest: &str) -> String {
-        static FIELD: LazyLock<Regex> = LazyLock::new(|| pattern(r"^ ?([\w./-]+)="));
+        static FIELD: LazyLock<Regex> = LazyLock::new(|| pattern(r"(?-u)^ ?([\w./-]+)="));
         let mut shown = String::new();
         self.0 = Within::Nothing;
         while !rest.trim().is_empty() {
@@ -161,7 +161,7 @@ impl LogFilter {
 
     /// Also what a program prints as it dies, which has no form.
     fn continuation(&mut self, text: &str) -> String {
-        static STACK_FRAME: LazyLock<Regex> = LazyLock::new(|| pattern(r"^\s+\S+\.(?:go|s):\d+(?: \+0x\w+)?$"));
+        static STACK_FRAME: LazyLock<Regex> = LazyLock::new(|| pattern(r"^\s+\S+\.(?:go|s):[0-9]+(?-u: \+0x\w+)?$"));
         static LAST_WORDS: LazyLock<Regex> = LazyLock::new(|| pattern(r"^(?:panic|fatal error|Error|containerd): "));
         if LAST_WORDS.is_match(text) {
             self.0 = Within::Nothing;

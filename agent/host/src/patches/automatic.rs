@@ -18,7 +18,7 @@ fn is_enabled(paths: &Paths, unit: &str) -> bool {
 /// apt reads its parts in order, passes over backups, and reads `apt.conf` last.
 fn apt_setting(paths: &Paths, name: &str) -> Option<String> {
     let parts = files::list(&paths.join("etc/apt/apt.conf.d")).unwrap_or_default().into_iter();
-    let parts = parts.filter(|part| pattern(r"^[-\w]+$|\.conf$").is_match(&files::name_of(part)));
+    let parts = parts.filter(|part| pattern(r"(?-u)^[-\w]+$|\.conf$").is_match(&files::name_of(part)));
     let all: String =
         parts.map(|part| text(paths, paths.relative(&part)) + "\n").chain([text(paths, "/etc/apt/apt.conf")]).collect();
     pattern(&format!(r#"(?mi)^\s*{name}\s+"([^"]*)""#)).captures_iter(&all).last().map(|found| found[1].into())

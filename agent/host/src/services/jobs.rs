@@ -75,8 +75,9 @@ pub async fn run_job(command: &Command, receipt: Option<&Path>) -> Result<()> {
             }
         }
         let version = bus.manager.version().await.context("asking systemd")?;
-        let is_old =
-            pattern(r"\d+").find(&version).is_some_and(|number| number.as_str().parse().is_ok_and(|it: u32| it < 240));
+        let is_old = pattern("[0-9]+")
+            .find(&version)
+            .is_some_and(|number| number.as_str().parse().is_ok_and(|it: u32| it < 240));
         let run = if is_old || Path::new("/etc/selinux/config").exists() { run_by_shell } else { run_by_systemd };
         let properties = run(command, log, receipt)?;
         is_sent.store(true, Ordering::SeqCst);

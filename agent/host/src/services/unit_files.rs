@@ -114,7 +114,7 @@ impl Definition {
                 split_words(&value).into_iter().map(|text| Argument { text, source: source.clone() }).collect()
             }
             None => {
-                let text = crate::pattern(r"\$\{\w+\}")
+                let text = crate::pattern(r"(?-u)\$\{\w+\}")
                     .replace_all(word, |found: &regex::Captures| variable(&found[0][1..]).0)
                     .into_owned();
                 vec![Argument { text, source: in_unit.clone() }]

@@ -8,7 +8,7 @@ use crate::pattern;
 
 /// The lists of security archives, from the policy of no package. Mirrors keep a release's suite and label.
 pub fn security_lists(policy: &str) -> BTreeSet<&str> {
-    let list = pattern(r"(?m)^ *-?\d+ (.*)\n +release (.*)$");
+    let list = pattern(r"(?m)^ *-?[0-9]+ (.*)\n +release (.*)$");
     let is_security = |release: &str| pattern(r"(?i)(^|,)[anl]=[^,]*security").is_match(release);
     list.captures_iter(policy)
         .map(|found| found.extract().1)

@@ -60,7 +60,7 @@ fn logged_in(paths: &Paths, url: &str) -> Option<String> {
 
 /// The URL without its login, and that as an entry of `auth.conf`. In a source, apt would decode it twice.
 fn split_login(whole: &str) -> Result<(String, Option<String>)> {
-    let Some(found) = pattern(r"^(\w+://)([^/:@]*):?([^/@]*)@([^/]+)(.*)").captures(whole) else {
+    let Some(found) = pattern(r"^((?-u:\w)+://)([^/:@]*):?([^/@]*)@([^/]+)(.*)").captures(whole) else {
         return Ok((whole.into(), None));
     };
     let [scheme, user, password, host, path] = found.extract().1;
