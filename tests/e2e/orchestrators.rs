@@ -1,6 +1,6 @@
 //! Other programs against the API of a real agent.
 
-use nodeagent_tests::lab::{Lab, built, source};
+use nodeagent_tests::lab::{Lab, built, eventually, source};
 
 const CURL: &str =
     "curl -fsS --cacert $NODEAGENT_HOME/ca.crt --cert $NODEAGENT_HOME/tls.crt --key $NODEAGENT_HOME/tls.key";
@@ -55,6 +55,9 @@ fn slowest_schemathesis_finds_no_server_error_and_no_schema_mismatch() {
     let _alone = lab.take_all_cores();
     // With no default route, none of the addresses that it makes up can be dialled.
     lab.on("w1", "ip route del default").ok();
+    // A reboot is a valid request, after which the fuzzer would take the agent for dead.
+    lab.on("w1", "systemd-run systemd-inhibit --what=shutdown --why=fuzzing sleep infinity").ok();
+    eventually("the lock is held", || lab.on("w1", "systemd-inhibit --list | grep fuzzing").code == 0);
     let checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_headers_conformance,\
                   response_schema_conformance,negative_data_rejection";
     let ran = lab.run(&format!(

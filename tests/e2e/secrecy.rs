@@ -11,7 +11,7 @@ fn a_rejoin_under_the_least_rbac_loses_nothing_and_leaks_its_token_nowhere() {
     let lab = Lab::with_worker("1.31.4");
     let (before, packages) = (lab.get("node w1"), lab.packages("w1"));
     lab.run("nodeagent nodes").exits(0).says("3 minors behind");
-    lab.run(crate::IN_PLACE).exits(3).says("use --strategy rejoin");
+    lab.run(crate::IN_PLACE).exits(3).says("use --strategy auto or rejoin");
     lab.run(&format!("{REJOIN} --dry-run")).exits(0).says("Reset the node").says("switch the repository");
     assert_eq!(lab.packages("w1"), packages);
     let kubeconfig = lab.restricted_kubeconfig(&["maintainers", "rejoiners"]);

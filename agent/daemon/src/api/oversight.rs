@@ -9,8 +9,9 @@ use axum::{
     response::IntoResponse,
 };
 use nodeagent_host::files;
-use nodeagent_proto::{Audit, AuditRecord, Deed, DeedKind, check_node_name};
+use nodeagent_proto::{Audit, AuditRecord, Deed, DeedKind, Problem, check_node_name};
 use serde::Deserialize;
+use serde_json::json;
 
 use super::{Call, Reply, problems::ApiError};
 use crate::Agent;
@@ -19,11 +20,18 @@ use crate::Agent;
 pub struct AuditOptions {
     limit: Option<u32>,
     since: Option<jiff::Timestamp>,
-    deed: Option<DeedKind>,
+    deed: Option<String>,
+}
+
+/// A record's unknown kind reads as `other`, but here that would hide a typing error.
+fn known_kind(name: String) -> Result<DeedKind, Problem> {
+    let kind = serde_json::from_value(json!(name)).ok().filter(|kind: &DeedKind| json!(kind) == name);
+    kind.ok_or_else(|| Problem::invalid(format!("{name:?} is no kind of deed"), "see /v1/openapi.json"))
 }
 
 pub async fn audit(State(agent): State<Arc<Agent>>, Query(options): Query<AuditOptions>) -> Reply<Json<Audit>> {
     let AuditOptions { limit, since, deed } = options;
+    let deed = deed.map(known_kind).transpose()?;
     let is_wanted = move |record: &AuditRecord| {
         since.is_none_or(|since| record.at >= since)
             && (deed.is_none() || record.entry.deed.as_ref().map(|it| it.kind) == deed)
