@@ -60,7 +60,11 @@ async fn every_route_admits_its_role_and_none_below() {
 #[tokio::test]
 async fn the_audit_is_searched_only_for_a_kind_of_deed_that_exists() {
     for (kind, status) in [("drain", 200), ("other", 200), ("drian", 400)] {
-        assert_eq!(Api::new().call(&format!("GET /v1/audit?deed={kind}"), None, &Value::Null).await.0, status, "{kind}");
+        assert_eq!(
+            Api::new().call(&format!("GET /v1/audit?deed={kind}"), None, &Value::Null).await.0,
+            status,
+            "{kind}"
+        );
     }
 }
 
