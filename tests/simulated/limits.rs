@@ -83,6 +83,20 @@ async fn a_large_deep_or_slow_body_is_refused_with_the_cap_that_it_met() {
 }
 
 #[tokio::test]
+async fn an_answer_that_comes_before_the_body_says_that_the_connection_ends() {
+    let limited = Limited::start(json!({})).await;
+    let viewer = limited.user(Role::Viewer);
+    for (path, status) in [("/v1/revocations", 403), ("/v1/status", 405), ("/v1/nothing", 404)] {
+        assert_answers(&limited.send(&viewer, &post(path, 2, "")).await.1, status, "connection: close");
+    }
+    let (mut stream, mut answer) = limited.send(&viewer, &post("/v1/doctor", 2, "[]")).await;
+    assert_answers(&answer, 400, "not a JSON object");
+    stream.write_all(HEALTH.replace("\r\n\r\n", "\r\nconnection: close\r\n\r\n").as_bytes()).await.unwrap();
+    stream.read_to_string(&mut answer).await.unwrap();
+    assert!(answer.contains("HTTP/1.1 200"), "{answer}");
+}
+
+#[tokio::test]
 async fn one_role_cannot_use_up_anothers_connections_streams_or_rate() {
     let limited = Limited::start(json!({"connections": 2, "streams": 1, "heavy_requests": 1})).await;
     let (viewer, admin) = (limited.user(Role::Viewer), limited.user(Role::Admin));

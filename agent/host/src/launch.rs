@@ -92,7 +92,7 @@ impl Launch {
         let (running, next) = (Flag::parse_all(words), self.flags());
         let differs = |name: &String| match Flag::last(&next, name) {
             // Only systemd knows what its specifiers come to.
-            Some(value) if value.contains('%') => false,
+            Some(value) if crate::pattern("%[A-Za-z%]").is_match(value) => false,
             value => value != Flag::last(&running, name),
         };
         running.iter().chain(&next).map(|flag| flag.name.clone()).filter(differs).collect()
@@ -173,10 +173,14 @@ mod tests {
     #[test]
     fn a_restart_would_bring_in_a_flag_or_a_drop_in_that_was_taken_out() {
         let dir = tempfile::tempdir().unwrap();
-        let (paths, next) = (Paths::at(dir.path()), launch("--config-dir=/d --v 2 --node-ip=b --hostname-override=%H"));
-        let running = "kubelet --config-dir=/d --v=2 --max-pods=250 --node-ip=a --hostname-override=w1 ";
+        let (paths, next) = (
+            Paths::at(dir.path()),
+            launch("--config-dir=/d --v 2 --node-ip=b --hostname-override=%H --eviction-hard=a<9%,b<5%"),
+        );
+        let running =
+            "kubelet --config-dir=/d --v=2 --max-pods=250 --node-ip=a --hostname-override=w1 --eviction-hard=a<5% ";
         files::write(&paths.join("proc/7/cmdline"), running.replace(' ', "\0"), 0o644).unwrap();
-        assert_eq!(Vec::from_iter(next.flags_unlike(&paths, 7)), ["max-pods", "node-ip"]);
+        assert_eq!(Vec::from_iter(next.flags_unlike(&paths, 7)), ["eviction-hard", "max-pods", "node-ip"]);
         assert!(next.flags_unlike(&paths, 8).is_empty());
 
         files::write(&paths.join("d/more/a.conf"), "", 0o644).unwrap();

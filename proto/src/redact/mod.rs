@@ -39,7 +39,7 @@ const FORMS: [(&str, &str); 6] = [
     // A JSON web token, base64 of a PEM header, and a backup key.
     (r"(?-u)\b(?:eyJ[\w-]{8,}\.[\w.-]+|LS0tLS1CRUdJTi[\w+/=]+|AGE-SECRET-KEY-\w+)", REDACTED),
     (r#"(?i)(_proxy["']?\s*[=:]\s*["']?(?-u:\w+://)?)\S*@"#, "$1[redacted]@"),
-    (r"(?-u)\b(Bearer|Basic) +[\w.~+/=-]{8,}", "$1 [redacted]"),
+    (r"(?-u:\b)(Bearer|Basic) +[[:word:][:^ascii:].~+/=-]{8,}", "$1 [redacted]"),
     // A flag's value that a Go program cannot parse, which its reason may repeat.
     (r#"invalid argument \\*".*" for \\*"(--(?-u:[\w-])+)\\*" flag.*"#, "invalid argument [redacted] for $1"),
 ];
@@ -127,6 +127,7 @@ mod tests {
     fn what_diagnosis_needs_is_kept() {
         for (text, kept) in [
             ("--token=abcdef.0123456789abcdef,", "--token=abcdef.[redacted],"),
+            ("sent Bearer pässwört1234 again", "sent Bearer [redacted] again"),
             ("echo nodeagent-enrol.eyJ2-_x |", "echo nodeagent-enrol.[redacted] |"),
             (
                 r#"invalid argument \"x\" for \"--header\" flag: \"x\" is no pair"#,

@@ -10,8 +10,12 @@ use std::{
 
 use axum::{
     Extension,
+    body::HttpBody,
     extract::{Request, State},
-    http::{HeaderValue, StatusCode, header::SERVER},
+    http::{
+        HeaderValue, StatusCode,
+        header::{CONNECTION, SERVER},
+    },
     middleware::Next,
     response::Response,
 };
@@ -31,6 +35,7 @@ pub struct Call {
     subject: OnceLock<String>,
     /// Whether it asks for a change, and so is recorded however it is refused.
     pub(super) would_change: AtomicBool,
+    pub(super) may_have_unread_body: AtomicBool,
     was_accepted: AtomicBool,
 }
 
@@ -79,6 +84,7 @@ pub async fn attend(
         line: format!("{} {}", request.method(), request.uri().path()),
         subject: OnceLock::new(),
         would_change: AtomicBool::new(false),
+        may_have_unread_body: AtomicBool::new(!request.body().is_end_stream()),
         was_accepted: AtomicBool::new(false),
     });
     request.extensions_mut().insert(call.clone());
@@ -101,6 +107,10 @@ pub async fn attend(
     }
     agent.metrics.answered(status.as_str());
     let headers = response.headers_mut();
+    // hyper would close such a connection unannounced, and the caller's next request would be lost in it.
+    if call.may_have_unread_body.load(Ordering::Relaxed) {
+        headers.insert(CONNECTION, HeaderValue::from_static("close"));
+    }
     headers.insert(SERVER, HeaderValue::from_static(concat!("nodeagent/", env!("CARGO_PKG_VERSION"))));
     headers.extend(HeaderValue::from_str(&call.id).map(|id| (axum::http::HeaderName::from_static(REQUEST_ID), id)));
     response

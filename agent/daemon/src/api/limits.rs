@@ -3,7 +3,7 @@
 use std::{
     collections::HashMap,
     num::NonZeroU32,
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, atomic::Ordering},
 };
 
 use axum::{
@@ -136,7 +136,12 @@ fn depth(json: &[u8]) -> u32 {
 }
 
 /// Reads the whole body, within the caps on its size, time and nesting.
-pub async fn read_body(State(agent): State<Arc<Agent>>, request: Request, next: Next) -> Reply<Response> {
+pub async fn read_body(
+    State(agent): State<Arc<Agent>>,
+    Extension(call): Extension<Arc<Call>>,
+    request: Request,
+    next: Next,
+) -> Reply<Response> {
     let (limits, (head, body)) = (&agent.gates.limits, request.into_parts());
     let refuse = |status, detail: String, setting: &str| {
         ApiError(status, Problem::invalid(detail, format!("the cap is limits.{setting} in /etc/nodeagent/config.toml")))
@@ -147,6 +152,7 @@ pub async fn read_body(State(agent): State<Arc<Agent>>, request: Request, next: 
         .await
         .map_err(|_| refuse(StatusCode::REQUEST_TIMEOUT, late, "handshake_seconds"))?
         .map_err(|_| refuse(StatusCode::PAYLOAD_TOO_LARGE, large, "body_bytes"))?;
+    call.may_have_unread_body.store(false, Ordering::Relaxed);
     if depth(&body) > limits.nesting.get() {
         let detail = format!("the request's JSON is nested over {} deep", limits.nesting);
         return Err(refuse(StatusCode::BAD_REQUEST, detail, "nesting"));

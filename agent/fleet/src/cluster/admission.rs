@@ -1,25 +1,34 @@
 //! Whether a kubelet has turned a pod away.
 
-use k8s_openapi::api::core::v1::{Event, Pod};
-use kube::api::ListParams;
+use k8s_openapi::api::core::v1::Pod;
 use nodeagent_proto::Result;
 
-use super::{Cluster, pods::phase};
+use super::{
+    Cluster,
+    pods::{phase, warnings},
+};
 
-/// Besides `OutOf` and a resource's name.
-const REASONS: [&str; 12] = [
+/// Besides `OutOf` and a resource's name. `Evicted` is left out: an Event with it may be of an ordinary eviction.
+const REASONS: [&str; 19] = [
     "AppArmor",
     "InitContainerRestartPolicyForbidden",
     "InvalidNodeInfo",
     "NodeAffinity",
     "NodeName",
     "NodePorts",
+    "PodFeatureUnsupported",
+    "PodLevelResourcesNotSupported",
     "PodOSNotSupported",
+    "PodOSSelectorNodeLabelDoesNotMatch",
     "SMTAlignmentError",
+    "SupplementalGroupsPolicyNotSupported",
     "SysctlForbidden",
     "TaintToleration",
     "TopologyAffinityError",
     "UnexpectedAdmissionError",
+    "UnexpectedPredicateFailureType",
+    "UnknownReason",
+    "VolumeAttachmentLimitExceeded",
 ];
 
 fn is_refusal(reason: &str) -> bool {
@@ -36,7 +45,6 @@ pub fn has_failed(pod: &Pod) -> bool {
 /// For a pod that is gone: a StatefulSet deletes a failed one at once, and only an Event is left. `name` has its namespace.
 pub async fn had_failed(cluster: &Cluster, name: &str, uid: &str) -> Result<bool> {
     let Some((namespace, _)) = name.split_once('/') else { return Ok(false) };
-    let filter = ListParams::default().fields(&format!("involvedObject.uid={uid},type=Warning"));
-    let events = cluster.list::<Event>(&cluster.within(namespace), filter).await?;
+    let events = warnings(cluster, namespace, "uid", uid).await?;
     Ok(events.iter().any(|event| event.reason.as_deref().is_some_and(is_refusal)))
 }

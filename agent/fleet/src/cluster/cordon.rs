@@ -146,7 +146,7 @@ pub(crate) async fn lift_own(cluster: &Cluster, name: &str, owner: &str) -> Resu
 /// The patch that cordons for a job, and marks the node as under maintenance even if the cordon is someone else's.
 pub(crate) fn taking_out(node: &Node, owner: &str, job: Option<&str>) -> Option<Value> {
     let mut patch = together(marks::adding(node), (!is_cordoned(node)).then(|| afresh(node, true, Some(owner))));
-    if let Some(job) = job.filter(|job| marks::noting(node, job).is_some()) {
+    if let Some(job) = job.filter(|job| node.annotations().get(marks::JOB).is_none_or(|found| found != job)) {
         patch.get_or_insert_default()["metadata"]["annotations"][marks::JOB] = json!(job);
     }
     patch

@@ -206,10 +206,9 @@ impl Lease {
     ) -> Result<Self> {
         let api = cluster.within::<LeaseObject>(NAMESPACE);
         let mut first_seen: Option<(Sighting, Instant)> = None;
-        let mut may_exist = false;
+        // Mostly there is none, and creating it shows that too.
+        let mut has_looked = false;
         loop {
-            // Mostly there is none, and creating it shows that too.
-            let has_looked = std::mem::replace(&mut may_exist, true);
             let found = if has_looked { cluster.get(&api, name).await? } else { None };
             let is_others = |seen: &Sighting| !["", &holder.name, &holder.succeeds].contains(&&*seen.holder);
             if let Some(seen) = found.as_ref().map(Sighting::of).filter(is_others) {
@@ -232,7 +231,7 @@ impl Lease {
             let exists = found.is_some();
             let taken_from = found.as_ref().map(|lease| Sighting::of(lease).holder).unwrap_or_default();
             match cluster.store_own(&holder.sign(name, found.unwrap_or_default())).await? {
-                Err(status) if !has_looked || status.code == 409 || (exists && status.code == 404) => {}
+                Err(status) if !has_looked || status.code == 409 || (exists && status.code == 404) => has_looked = true,
                 Err(status) => return Err(refusal(&format!("taking the Lease of {subject}"), &status)),
                 Ok(stored) => {
                     let (renewed, renewals) = watch::channel(sent);

@@ -117,6 +117,13 @@ pub(crate) fn distribution(node: &Node) -> Option<&'static str> {
     [("+rke2", "RKE2"), ("+k3s", "k3s")].into_iter().find_map(|(mark, name)| version.contains(mark).then_some(name))
 }
 
+/// Where its agent is reached.
+pub(crate) fn address(node: &Node) -> Option<String> {
+    let addresses = node.status.as_ref()?.addresses.as_ref()?;
+    let kinds = ["InternalIP", "ExternalIP", "InternalDNS", "Hostname"];
+    kinds.iter().find_map(|kind| addresses.iter().find(|found| found.type_ == *kind)).map(|found| found.address.clone())
+}
+
 pub(crate) fn is_ready(node: &Node) -> bool {
     ready_condition(node).is_some_and(|ready| ready.status == "True")
 }
@@ -163,10 +170,7 @@ impl Summary {
 
     pub fn of(node: &Node) -> Self {
         let (spec, status) = (node.spec.clone().unwrap_or_default(), node.status.clone().unwrap_or_default());
-        let (info, addresses) = (status.node_info.unwrap_or_default(), status.addresses.unwrap_or_default());
-        let address = ["InternalIP", "ExternalIP", "InternalDNS", "Hostname"]
-            .iter()
-            .find_map(|kind| addresses.iter().find(|found| found.type_ == *kind));
+        let info = status.node_info.unwrap_or_default();
         let taints = spec.taints.into_iter().flatten().filter(|taint| !taint.key.starts_with("node.kubernetes.io/"));
         let taint = |key: String, value: Option<String>| value.map_or(key.clone(), |value| format!("{key}={value}"));
         Self {
@@ -181,7 +185,7 @@ impl Summary {
                 .filter_map(|key| key.strip_prefix("node-role.kubernetes.io/"))
                 .map(Into::into)
                 .collect(),
-            address: address.map(|found| found.address.clone()),
+            address: address(node),
             kubelet_version: Version::within(&info.kubelet_version),
             operating_system: info.operating_system,
             runtime: info.container_runtime_version,

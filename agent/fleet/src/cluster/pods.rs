@@ -1,10 +1,19 @@
 //! Reading what matters from a Pod.
 
 use k8s_openapi::{
-    api::core::v1::{ContainerStateWaiting, Pod, Volume},
+    api::core::v1::{ContainerStateWaiting, Event, Pod, Volume},
     apimachinery::pkg::apis::meta::v1::OwnerReference,
 };
-use kube::ResourceExt;
+use kube::{ResourceExt, api::ListParams};
+use nodeagent_proto::Result;
+
+use super::Cluster;
+
+/// Of the pod whose `field`, its name or its uid, is `value`. They outlast the pod.
+pub(crate) async fn warnings(cluster: &Cluster, namespace: &str, field: &str, value: &str) -> Result<Vec<Event>> {
+    let filter = ListParams::default().fields(&format!("involvedObject.{field}={value},type=Warning"));
+    cluster.list(&cluster.within(namespace), filter).await
+}
 
 pub(crate) fn full_name(pod: &Pod) -> String {
     format!("{}/{}", pod.namespace().unwrap_or_default(), pod.name_any())

@@ -39,6 +39,7 @@ pub struct NodeState {
     pub is_out: bool,
     pub holds_quorum: bool,
     pub absence: Option<Absence>,
+    pub address: Option<String>,
     /// Only those that a limit names.
     pub labels: BTreeMap<String, String>,
 }
@@ -52,6 +53,7 @@ pub fn state_of(node: &Node, pace: &Pace) -> (String, NodeState) {
         cordoned: nodes::is_cordoned(node),
         is_out: marks::is_out(node),
         absence: Absence::of(node),
+        address: nodes::address(node),
         holds_quorum: nodes::holds_quorum(node),
         labels: limited.map(|(label, value)| (label.clone(), value.clone())).collect(),
     };

@@ -1,6 +1,6 @@
 //! Running a rollout: the staging, starting each node when its time has come, and waiting in between.
 
-use std::{collections::HashMap, time::Duration};
+use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt, channel::mpsc};
 use jiff::Timestamp;
@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{
     Mirror,
-    cluster::nodes::{self, Summary},
+    cluster::nodes,
     for_each,
     job::{self, JobSpec, Mark, Uncordon, plans::snapshot::take_snapshot},
     lock, random_name,
@@ -61,6 +61,14 @@ impl RolloutRunner {
         for_each(&done, FORGOTTEN_AT_ONCE, forget).await.into_iter().collect()
     }
 
+    async fn address_of(&self, name: &str) -> Result<Option<String>> {
+        let watched = lock(&self.cache).states.get(name).map(|node| node.address.clone());
+        match watched {
+            Some(address) => Ok(address),
+            None => Ok(self.cluster.get(&self.cluster.all(), name).await?.as_ref().and_then(nodes::address)),
+        }
+    }
+
     /// A node whose download fails has failed, and counts against `max_failures` as any other.
     async fn stage(&self) -> Result<()> {
         let due: Vec<_> = self
@@ -81,18 +89,13 @@ impl RolloutRunner {
             return Ok(());
         }
         self.notes.say(format!("downloading and checking packages on {} of the nodes", due.len()));
-        let (mirror, all) = (Mirror::default(), nodes::list(&self.cluster, None).await?);
-        let addresses: HashMap<_, _> = all
-            .into_iter()
-            .map(|node| Summary::of(&node))
-            .filter_map(|node| Some((node.name, node.address?)))
-            .collect();
+        let mirror = Mirror::default();
         let download = async |Target { name, is_for_later, .. }: &Target| {
             // A node whose job is half done has its packages, and may have no Node.
             if job::load_if_listed(&self.cluster, name).await?.is_some() {
                 return Ok(());
             }
-            let agent = self.agents.client(name, addresses.get(name).map(String::as_str))?;
+            let agent = self.agents.client(name, self.address_of(name).await?.as_deref())?;
             let _seat = mirror.seat_for(&agent).await;
             for intent in if *is_for_later { &for_later } else { &for_now } {
                 let begun = agent.submit(&intent.clone().into(), &random_name(16)).await?;

@@ -3,7 +3,7 @@
 
 use std::net::IpAddr;
 
-use k8s_openapi::api::core::v1::{Event, Node, Pod};
+use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::{
     ResourceExt,
     api::{DeleteParams, ListParams, PostParams},
@@ -17,7 +17,7 @@ use crate::{
     Cluster, NAMESPACE,
     cluster::{
         nodes,
-        pods::{is_finished, phase},
+        pods::{is_finished, phase, warnings},
     },
     job::context::JobContext,
 };
@@ -196,7 +196,6 @@ impl Probe {
 
     /// Why a sandbox cannot be set up is told only in events.
     pub(super) async fn last_warning(context: &JobContext, name: &str) -> Option<String> {
-        let filter = ListParams::default().fields(&format!("involvedObject.name={name},type=Warning"));
-        context.cluster.list::<Event>(&context.cluster.within(NAMESPACE), filter).await.ok()?.pop()?.message
+        warnings(&context.cluster, NAMESPACE, "name", name).await.ok()?.pop()?.message
     }
 }

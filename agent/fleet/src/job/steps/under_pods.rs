@@ -276,7 +276,13 @@ impl Action for CheckPods {
         let is_turned_away = |pod: &&Pod| admission::has_failed(pod);
         let mut ended: Vec<_> = pods.iter().filter(is_turned_away).map(full_name).collect();
         for (uid, gone) in before.iter().filter(|(uid, _)| pods.iter().all(|pod| pod.uid().as_ref() != Some(*uid))) {
-            ended.extend(admission::had_failed(&context.cluster, &gone.name, uid).await?.then(|| gone.name.clone()));
+            match admission::had_failed(&context.cluster, &gone.name, uid).await {
+                // That is no fault of the new kubelet, and an undo would only restart it again.
+                Err(problem) if problem.code == Code::Forbidden => {
+                    notes.say(format!("{} is gone, and why is not known: {problem}", gone.name));
+                }
+                had_failed => ended.extend(had_failed?.then(|| gone.name.clone())),
+            }
         }
         let is_restarted = |pod: &&Pod| is_meant_to_last(pod) && !has_lasted(pod) && !is_turned_away(pod);
         Ok(json!(Outlived {
