@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use crate::{
     controller_world::World,
-    fleet::{Fleet, drive, kill, upgrade},
+    fleet::{Fleet, drive, kill, stages, upgrade},
     formats::fixture,
     job_world::run_as_the_cli,
 };
@@ -105,6 +105,51 @@ fn what_would_fail_at_the_last_stop_is_refused_before_the_first() {
         assert_eq!(blocker("1.33").await, "");
         assert!(blocker("1.34").await.contains("kube-apiserver 1.34 would not start"));
         assert_eq!(history(&fleet), "");
+    });
+}
+
+#[test]
+fn no_control_plane_moves_once_a_worker_has_failed_the_trial_of_the_last_kubelet() {
+    run_as_the_cli(async || {
+        let fleet = Fleet::of(2).await;
+        let mut planned = plan(&fleet, Selection::All, "1.34", None).await.unwrap();
+        planned.rollout.header.pace.max_failures = 1;
+        fleet.workers[1].parts().kubelet_objects = true;
+        let ended = drive(planned, |_| false, async |_| ()).await.unwrap();
+        assert!(ended.outcome().unwrap_err().1.detail.contains("would not start"));
+        assert_eq!((&*stages(&ended), &*history(&fleet)), ("cp waiting, w1 waiting, w2 refused", ""));
+    });
+}
+
+#[test]
+fn a_control_plane_in_flight_is_finished_though_someone_has_cordoned_a_worker_since() {
+    run_as_the_cli(async || {
+        let fleet = Fleet::of(2).await;
+        let planned = plan(&fleet, Selection::All, "1.34", None).await.unwrap();
+        assert!(kill(planned, |said| said.contains("Verify a fresh heartbeat at 1.33.4")).await);
+        fleet.objects.cordon("w1");
+        let rest = plan(&fleet, Selection::All, "1.34", None).await.unwrap();
+        let ended = drive(rest, |_| false, async |_| ()).await.unwrap();
+        assert_eq!((&*stages(&ended), &*history(&fleet)), ("cp done, w1 waiting, w2 waiting", "cp v1.33.4"));
+        assert!(ended.outcome().unwrap_err().1.detail.contains("w2 cannot start"));
+        assert_ne!(fleet.objects.get("nodes", "cp").unwrap()["spec"]["unschedulable"], true);
+        assert!(plan(&fleet, Selection::All, "1.34", None).await.unwrap().check_runnable().is_err());
+    });
+}
+
+#[test]
+fn a_static_pods_empty_dir_is_not_given_up_for_a_minor_unasked() {
+    run_as_the_cli(async || {
+        let fleet = Fleet::of(1).await;
+        let metadata =
+            json!({"name": "log-w1", "namespace": "default", "annotations": {"kubernetes.io/config.mirror": "1"}});
+        let spec = json!({"nodeName": "w1", "containers": [], "volumes": [{"name": "buffer", "emptyDir": {}}]});
+        fleet.objects.apply("pods", json!({"metadata": metadata, "spec": spec}));
+        let refusal = plan(&fleet, Selection::All, "1.34", None).await.unwrap().check_runnable().unwrap_err().1;
+        assert!(
+            refusal.detail.contains("default/log-w1") && refusal.remedy.unwrap().contains("--delete-emptydir-data")
+        );
+        plan(&fleet, Selection::Names(vec!["w1".into()]), "1.31.9", None).await.unwrap().check_runnable().unwrap();
     });
 }
 

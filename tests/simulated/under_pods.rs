@@ -233,3 +233,57 @@ async fn a_policy_restarts_for_a_patch_and_drains_for_a_minor() {
         assert_eq!((&*world.versions(), world.cordons("w1")), (version, cordons), "{}", world.condition("Stalled"));
     }
 }
+
+/// A pod that serves, in a container that the runtime will not list afterwards.
+fn run_once(fleet: &Fleet, name: &str, node: &str) {
+    let container = json!({"name": "it", "image": "", "imageID": "", "ready": true, "restartCount": 0, "containerID": "c://old", "state": {"running": {}}});
+    let metadata = json!({"name": name, "namespace": "default"});
+    let status = json!({"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}], "containerStatuses": [container]});
+    fleet
+        .objects
+        .apply("pods", json!({"metadata": metadata, "spec": {"nodeName": node, "containers": []}, "status": status}));
+}
+
+#[test]
+fn a_container_may_restart_by_chance_but_not_on_a_second_node_of_its_workload() {
+    run_as_the_cli(async || {
+        let fleet = Fleet::of(4).await;
+        for (pod, node) in [("web-a", "w1"), ("db-0", "w2"), ("web-b", "w3")] {
+            run_once(&fleet, pod, node);
+        }
+        let ended = fleet.run(no_drain("1.31.9"), Pace::default(), Local::default()).await;
+        assert_eq!(stages(&ended), "w1 done, w2 done, w3 failed, w4 waiting");
+        assert!(ended.outcome().unwrap_err().1.detail.ends_with("default/web-b, default/web-a"));
+    });
+}
+
+#[test]
+fn a_full_node_is_drained() {
+    run_as_the_cli(async || {
+        let fleet = Fleet::of(1).await;
+        run_once(&fleet, "web-a", "w1");
+        for (room, drains) in [("110", false), ("1", true)] {
+            fleet
+                .objects
+                .apply("nodes", json!({"metadata": {"name": "w1"}, "status": {"allocatable": {"pods": room}}}));
+            let planned = fleet.plan(no_drain("1.31.9"), Pace::default(), Local::default()).await.unwrap();
+            assert_eq!(planned.plans["w1"].step("drain").is_some(), drains);
+        }
+    });
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_policy_stays_stopped_after_harm_though_the_node_is_well() {
+    let world = World::of(2, "").await;
+    world.declare(json!({"kubernetes": {"version": "1.32.2"}}));
+    world.after("1m").await;
+    for (pod, node) in [("web-a", "w1"), ("db-0", "w1"), ("web-b", "w2"), ("db-1", "w2")] {
+        run_once(&world.fleet, pod, node);
+    }
+    world.declare(json!({"kubernetes": {"version": "1.32.3", "patchDisruption": "Restart"}}));
+    for _ in 0..3 {
+        world.after("11m").await;
+    }
+    assert_eq!(world.versions(), "1.32.3 1.32.2");
+    assert!(world.condition("Stalled").contains("have not outlived"), "{}", world.condition("Stalled"));
+}

@@ -148,6 +148,15 @@ pub fn removed(target: Series, flags: &[Flag], config: &Value) -> Vec<String> {
     flags.map(|flag| format!("the flag --{}", flag.name)).chain(gates).collect()
 }
 
+/// From 1.35 this gate brings back the moment of unreadiness that earlier kubelets give their pods when they start.
+pub fn gate_that_forgets_readiness(flags: &[Flag], config: &Value) -> Option<&'static str> {
+    const GATE: &str = "ChangeContainerStatusOnKubeletRestart";
+    let given = flags.iter().filter(|flag| flag.name == "feature-gates").flat_map(|flag| flag.value.split(','));
+    let given = given.filter_map(|pair| pair.split_once('=')).rfind(|(gate, _)| gate.trim() == GATE);
+    let is_on = given.map_or(config["featureGates"][GATE] == true, |(_, on)| on.trim().starts_with(['1', 't', 'T']));
+    is_on.then_some(GATE)
+}
+
 pub fn check_containerd(target: Series, has: Version) -> Result<()> {
     let Some(needed) = up_to(target).filter_map(|minor| minor.containerd).max().filter(|needed| has < *needed) else {
         return Ok(());
@@ -203,6 +212,18 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn a_flag_overrules_the_file_on_the_gate_that_forgets_readiness() {
+        let on = serde_json::json!({"featureGates": {"ChangeContainerStatusOnKubeletRestart": true}});
+        let flags =
+            |on| Flag::parse_all(vec![format!("--feature-gates=A=true,ChangeContainerStatusOnKubeletRestart={on}")]);
+        let cases = [(vec![], &on), (flags(false), &on), (flags(true), &Value::Null), (vec![], &Value::Null)];
+        assert_eq!(
+            cases.map(|(flags, config)| gate_that_forgets_readiness(&flags, config).is_some()),
+            [true, false, true, false]
+        );
+    }
     use crate::control_plane::lines_lost;
 
     #[test]

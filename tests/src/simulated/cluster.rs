@@ -84,8 +84,12 @@ impl Objects {
             object["spec"]["podCIDRs"] = json!([format!("10.245.{}.0/24", self.history.len() % 256)]);
         }
         if resource == "pods" && !matches!(object["status"]["phase"].as_str(), Some("Pending" | "Failed")) {
-            object["status"] =
-                json!({"phase": "Running", "podIP": "192.0.2.99", "conditions": [{"type": "Ready", "status": "True"}]});
+            object["status"] = json!({
+                "phase": "Running",
+                "podIP": "192.0.2.99",
+                "conditions": [{"type": "Ready", "status": "True"}],
+                "containerStatuses": object["status"]["containerStatuses"],
+            });
         } else if let Some((version, boot)) = self.kubelets.get(&name).filter(|_| resource == "nodes") {
             let ready =
                 json!({"type": "Ready", "status": "True", "lastHeartbeatTime": format!("{:.0}", Timestamp::now())});
@@ -94,6 +98,7 @@ impl Objects {
             object["status"] = json!({
                 "conditions": Vec::from_iter([&ready].into_iter().chain(others)),
                 "nodeInfo": {"kubeletVersion": format!("v{version}"), "bootID": boot, "operatingSystem": "linux"},
+                "allocatable": object["status"]["allocatable"],
             });
         }
         self.history.push((resource.into(), json!({"type": "MODIFIED", "object": object})));

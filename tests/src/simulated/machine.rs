@@ -43,6 +43,8 @@ pub struct Parts {
     /// The running kubelet's version and start.
     pub kubelet: Option<(Version, Timestamp)>,
     pub kubelet_enabled: bool,
+    /// Makes every trial of a kubelet fail.
+    pub kubelet_objects: bool,
     pub pod_runs: bool,
     /// Makes the runtime refuse the next removal.
     pub container_is_starting: bool,

@@ -266,7 +266,7 @@ impl Kubelet for SimulatedMachine {
     }
 
     async fn objection(&self, _: &Path, _: &[String]) -> Result<Option<String>> {
-        Ok(None)
+        Ok(self.parts().kubelet_objects.then(|| "unknown flag".into()))
     }
 }
 

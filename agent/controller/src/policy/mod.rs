@@ -107,7 +107,10 @@ impl Controller {
             let is_there = |runs| job.upgrade().is_none_or(|options| !needs::is_behind(runs, &options.goal.version));
             let is_well = (self.nodes().get(&target.name))
                 .is_some_and(|node| node.is_ready && !node.is_marked && node.version.is_some_and(is_there));
-            if !is_well || !need.done.contains(&target.name) || job::load(&self.cluster, &target.name).await?.is_some()
+            if !is_well
+                || target.has_harmed_pods
+                || !need.done.contains(&target.name)
+                || job::load(&self.cluster, &target.name).await?.is_some()
             {
                 return Ok(false);
             }

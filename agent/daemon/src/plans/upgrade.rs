@@ -65,8 +65,8 @@ impl Planner<'_> {
         }
     }
 
-    /// Nothing shows what such a file held before, so any of them may cost a running pod its place.
-    async fn edits_not_in_force(&self) -> Vec<String> {
+    /// Nothing shows what an edited file held before, so any of them may cost a running pod its place.
+    async fn risks_of_a_restart(&self) -> Vec<String> {
         let (host, paths) = (self.host, &self.host.paths);
         let (Ok(kubelet), Ok(launch)) = tokio::join!(host.services.state(Unit::Kubelet), host.launch(Unit::Kubelet))
         else {
@@ -75,7 +75,9 @@ impl Planner<'_> {
         let edited = kubelet.since.into_iter().flat_map(|at| launch.edited_since(paths, at));
         let flags = kubelet.pid.into_iter().flat_map(|pid| launch.flags_unlike(paths, pid));
         let edits = edited.map(|file| paths.show(&file)).chain(flags.map(|name| format!("--{name}")));
-        edits.map(|what| format!("an edit of {what} since it started")).collect()
+        let gate =
+            minors::gate_that_forgets_readiness(&launch.flags(), &launch.kubelet_config(paths).unwrap_or_default());
+        edits.map(|what| format!("an edit of {what} since it started")).chain(gate.map(Into::into)).collect()
     }
 
     pub(super) async fn prepare(
@@ -98,7 +100,7 @@ impl Planner<'_> {
         let merged = self.plan_merge(&mut plan, upgrade, &cluster)?;
         let now = files::read_yaml(&files.kubelet_config()).ok().flatten();
         let harsh = now.zip(merged.as_ref()).map(|(now, then)| settings::changes_that_need_a_drain(&now, then));
-        let harsh = [harsh.unwrap_or_default(), self.edits_not_in_force().await].concat();
+        let harsh = [harsh.unwrap_or_default(), self.risks_of_a_restart().await].concat();
         plan.facts.insert("settings_that_need_a_drain".into(), harsh.join(", "));
         self.check_later_versions(&mut plan).await?;
         // What one minor needs, every later one needs too.

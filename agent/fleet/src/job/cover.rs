@@ -124,11 +124,17 @@ pub struct Running {
     pub was_serving: bool,
     /// For how long after a kubelet's start it may yet turn unready. `None` if it has no such probe.
     pub lapse_seconds: Option<u64>,
+    /// For how long its startup probe may fail before a container is restarted.
+    #[serde(default)]
+    pub startup_seconds: u64,
+}
+
+fn number(given: Option<i32>, default: u64) -> u64 {
+    given.map_or(default, |it| it.unsigned_abs().into())
 }
 
 /// A kubelet first probes at a random moment of the period, and the lapse comes with the first result.
 fn probing_seconds(container: &Container) -> u64 {
-    let number = |given: Option<i32>, default| given.map_or(default, |it| it.unsigned_abs().into());
     let of = |probe: &Probe| {
         number(probe.period_seconds, 10) * number(probe.success_threshold, 1) + number(probe.timeout_seconds, 1)
     };
@@ -144,7 +150,15 @@ impl Running {
         let ids =
             running.filter_map(|it| Some(it.container_id.as_ref()?.rsplit_once('/')?.1.chars().take(12).collect()));
         let lapse_seconds = containers(pod).map(probing_seconds).max().filter(|_| would_lapse(pod));
-        Self { name: full_name(pod), containers: ids.collect(), was_serving: is_ready(pod), lapse_seconds }
+        let patience = |probe: &Probe| number(probe.period_seconds, 10) * (number(probe.failure_threshold, 3) + 1);
+        let startup_seconds = containers(pod).flat_map(|it| &it.startup_probe).map(patience).max().unwrap_or(0);
+        Self {
+            name: full_name(pod),
+            containers: ids.collect(),
+            was_serving: is_ready(pod),
+            lapse_seconds,
+            startup_seconds,
+        }
     }
 }
 
@@ -153,6 +167,7 @@ impl Running {
 #[derive(Default)]
 pub struct Cover {
     counted_on: Mutex<BTreeMap<String, BTreeSet<String>>>,
+    to_be_emptied: Mutex<BTreeSet<String>>,
     choosing: RwLock<()>,
 }
 
@@ -169,6 +184,7 @@ impl Cover {
     /// Until the guard is dropped, no node comes to count on this one.
     pub async fn until_free_to_empty(&self, node: &str) -> RwLockReadGuard<'_, ()> {
         self.release(node);
+        lock(&self.to_be_emptied).insert(node.into());
         loop {
             let guard = self.choosing.read().await;
             if !lock(&self.counted_on).values().any(|others| others.contains(node)) {
@@ -179,7 +195,13 @@ impl Cover {
         }
     }
 
+    /// Such a node would wait for ever if others kept choosing it.
+    pub fn is_to_be_emptied(&self, node: &str) -> bool {
+        lock(&self.to_be_emptied).contains(node)
+    }
+
     pub fn release(&self, node: &str) {
+        lock(&self.to_be_emptied).remove(node);
         lock(&self.counted_on).remove(node);
     }
 }
@@ -228,6 +250,19 @@ mod tests {
         });
         let running = Running::of(&serde_json::from_value(pod).unwrap());
         assert_eq!((running.lapse_seconds, running.containers.join(" ")), (Some(91), "main sidecar".into()));
+        assert_eq!(running.startup_seconds, 40);
+    }
+
+    #[tokio::test]
+    async fn a_node_that_waits_for_its_drain_is_counted_on_no_further() {
+        let cover = Cover::default();
+        cover.count_on("w2", ["w1".into()].into());
+        let mut waiting = Box::pin(cover.until_free_to_empty("w1"));
+        assert!(futures::poll!(&mut waiting).is_pending() && cover.is_to_be_emptied("w1"));
+        cover.release("w2");
+        drop(waiting.await);
+        cover.release("w1");
+        assert!(!cover.is_to_be_emptied("w1"));
     }
 
     #[test]

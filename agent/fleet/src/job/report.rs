@@ -94,7 +94,18 @@ impl Report {
 
     /// What it has done to those pods, though it has succeeded.
     pub fn harm(&self) -> Option<Problem> {
-        CheckPods::output(&self.progress)?.harm()
+        self.harm_after(&[])
+    }
+
+    /// `earlier` are the pods that have had a container restart on other nodes.
+    pub(crate) fn harm_after(&self, earlier: &[String]) -> Option<Problem> {
+        CheckPods::output(&self.progress)?.harm(earlier)
+    }
+
+    /// A few of them, unless a reboot explains it.
+    pub(crate) fn restarted_pods(&self) -> Vec<String> {
+        let outlived = CheckPods::output(&self.progress).filter(|outlived| !outlived.has_rebooted);
+        outlived.into_iter().flat_map(|outlived| outlived.restarted).take(3).collect()
     }
 
     /// Where a control plane's backup went.

@@ -116,7 +116,16 @@ impl RolloutRunner {
                 if let Target { started: Some(start), spent, .. } = &mut lock(&self.rollout).targets[at] {
                     report.spend(spent, *start);
                 }
-                let harm = report.harm();
+                let harm = {
+                    let targets = &mut lock(&self.rollout).targets;
+                    // It may have been through here under an earlier driver.
+                    targets[at].restarted_pods.clear();
+                    let earlier: Vec<_> = targets.iter().flat_map(|target| target.restarted_pods.clone()).collect();
+                    targets[at].restarted_pods = report.restarted_pods();
+                    let harm = report.harm_after(&earlier);
+                    targets[at].has_harmed_pods = harm.is_some();
+                    harm
+                };
                 match (self.conclude(node, report).await?, harm) {
                     (Turn::Done(..), Some(harm)) => Turn::Harmed(harm),
                     (turn, _) => turn,

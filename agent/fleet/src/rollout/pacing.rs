@@ -14,7 +14,7 @@ use super::{
     event::Event,
     node_cache::{NodeStates, keep_watch, state_of},
     prestage::Preparing,
-    preview::{Planned, Scope},
+    preview::{Planned, Scope, is_unfit_for_its_minor},
     runner::{RolloutRunner, closed},
     scheduler::{self, Next},
     status::{NodePhase, Phase, Rollout, RolloutMeta, Target},
@@ -90,14 +90,16 @@ impl RolloutRunner {
         }
         self.notes.say(format!("downloading and checking packages on {} of the nodes", due.len()));
         let mirror = Mirror::default();
-        let download = async |Target { name, is_for_later, .. }: &Target| {
+        let download = async |target: &Target| {
+            let name = &target.name;
             // A node whose job is half done has its packages, and may have no Node.
             if job::load_if_listed(&self.cluster, name).await?.is_some() {
                 return Ok(());
             }
             let agent = self.agents.client(name, self.address_of(name).await?.as_deref())?;
             let _seat = mirror.seat_for(&agent).await;
-            for intent in if *is_for_later { &for_later } else { &for_now } {
+            let later = for_later.iter().filter(|_| target.goes_further() && !target.control_plane);
+            for intent in later.chain(for_now.iter().filter(|_| !target.is_for_later)) {
                 let begun = agent.submit(&intent.clone().into(), &random_name(16)).await?;
                 outcome(&agent.follow(&begun.id, &|_| {}, &|_| {}).await?, name)?;
             }
@@ -136,6 +138,7 @@ impl RolloutRunner {
             whole: Plan::new(""),
             plans: Default::default(),
             stores_pool: false,
+            stops_for: None,
         };
         self.notes.say("choosing and planning its nodes again");
         let planned = match on_heap(|| planned.preview(Scope { chooses_again: true, ..Scope::default() })).await {
@@ -249,7 +252,13 @@ impl RolloutRunner {
                 && target.ended.is_some()
                 && (target.canary || (target.control_plane && header.work.upgrade().is_some()))
         };
-        if let Some(failed) = rollout.fatal_failure().or(targets.iter().find(is_in_the_way)) {
+        // No control plane moves along a path at whose end a worker's kubelet has been seen not to start.
+        let is_stuck = |target: &&Target| {
+            matches!(target.stage, NodePhase::Deferred | NodePhase::Refused)
+                && target.goes_further()
+                && target.problem.as_ref().is_some_and(is_unfit_for_its_minor)
+        };
+        if let Some(failed) = rollout.fatal_failure().or(targets.iter().find(|it| is_in_the_way(it) || is_stuck(it))) {
             return Err(failed.problem.clone().unwrap_or(Problem::failed("it failed")).during(&failed.name));
         }
         if header.path.next().is_some() && !targets.iter().any(|it| it.is_waiting_now() || it.stage.is_busy()) {
@@ -302,6 +311,9 @@ impl RolloutRunner {
         let start = |at| send(Task::Run(at));
         targets.iter().enumerate().filter(|(_, target)| target.stage.is_busy()).try_for_each(|(at, _)| start(at))?;
         self.take_back_inherited().await?;
+        if let Some(problem) = &self.stops_for {
+            return Ok(End::Stopped(problem.clone()));
+        }
         let yields = || self.hold.is_some() && self.why_held().is_some();
         if self.phase().await? != Phase::Aborted && !yields() && !self.view().is_halted() {
             self.stage().await?;

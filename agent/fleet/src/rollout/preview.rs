@@ -76,6 +76,8 @@ pub struct Planned {
     pub plans: HashMap<String, Plan>,
     /// The cluster has yet to hold the settings of its file.
     pub(super) stores_pool: bool,
+    /// The blocker at which it stops, once its nodes in flight have ended.
+    pub(super) stops_for: Option<Problem>,
 }
 
 /// What all nodes of one preview share.
@@ -104,7 +106,7 @@ fn is_ahead(node: &Summary, kind: &JobKind, goal: Option<Version>) -> bool {
     }
 }
 
-fn is_unfit_for_its_minor(blocker: &Problem) -> bool {
+pub(super) fn is_unfit_for_its_minor(blocker: &Problem) -> bool {
     let findings = [id::KUBELET_CANNOT_START, id::CGROUP_V1, id::RUNTIME_TOO_OLD];
     blocker.code == Code::VersionUnavailable || blocker.finding.as_deref().is_some_and(|id| findings.contains(&id))
 }
@@ -152,6 +154,7 @@ impl Planned {
             whole,
             plans: HashMap::new(),
             stores_pool: false,
+            stops_for: None,
         })
     }
 
@@ -182,8 +185,25 @@ impl Planned {
         self
     }
 
+    /// What blocks the nodes that still serve must not keep one that is in flight out of service.
+    fn let_those_in_flight_end(&mut self) {
+        let busy = self.rollout.targets.iter().filter(|target| target.stage.is_busy());
+        let busy: Vec<_> = busy.map(|target| &*target.name).collect();
+        let can_end = |name: &&str| self.plans.get(*name).is_none_or(|plan| plan.blockers.is_empty());
+        if busy.is_empty() || !busy.iter().all(can_end) || self.rollout.header.is_unattended() {
+            return;
+        }
+        let Err((node, problem)) = self.check_runnable() else { return };
+        let problem = node.iter().fold(problem, Problem::during);
+        self.whole.warnings.push(format!("It only finishes {}, and then stops: {problem}", busy.join(", ")));
+        self.stops_for = Some(problem);
+    }
+
     /// The first blocker, with its node if it has one.
     pub fn check_runnable(&self) -> Result<(), (Option<&str>, Problem)> {
+        if self.stops_for.is_some() {
+            return Ok(());
+        }
         self.whole.check_runnable().map_err(|problem| (None, problem))?;
         let of_node = |target: &Target| self.plans.get(&target.name)?.check_runnable().err();
         self.rollout.targets.iter().find_map(|target| Some((Some(&*target.name), of_node(target)?))).map_or(Ok(()), Err)
@@ -351,7 +371,7 @@ impl Planned {
         let may_be_deferred = !target.control_plane || spec.upgrade().is_none();
         // Nor do control planes set out on a path at whose end a worker is known to be stuck.
         let may_be_deferred =
-            may_be_deferred && !(target.is_for_later && plan.blockers.iter().any(is_unfit_for_its_minor));
+            may_be_deferred && !(target.goes_further() && plan.blockers.iter().any(is_unfit_for_its_minor));
         if let Some(blocker) = plan.blockers.first().filter(|_| is_unattended && may_be_deferred) {
             return deferred(blocker.clone());
         }
@@ -472,6 +492,7 @@ impl Planned {
         {
             self.whole.notes.push(format!("One etcd snapshot is taken on {}, before the first worker", snapshot.node));
         }
+        self.let_those_in_flight_end();
         Ok(self)
     }
 }

@@ -61,6 +61,7 @@ pub struct RolloutRunner {
     pub(super) cache: Mutex<NodeCache>,
     pub(super) in_flight: Arc<Mutex<InFlight>>,
     pub(super) has_moved: Arc<Notify>,
+    pub(super) stops_for: Option<Problem>,
     /// Targets as they will be once their shard is written.
     unsaved: Mutex<BTreeMap<usize, Target>>,
     /// The resource version that each shard was last written at. Its lock lets one write through at a time.
@@ -77,7 +78,7 @@ impl Planned {
     /// it takes the cluster's disruption budget too. After an error nothing has been changed.
     pub async fn begin(self, listener: Listener) -> Result<RolloutRunner> {
         self.check_runnable().map_err(|(_, problem)| problem)?;
-        let Self { cluster, agents, gate, hold, mut context, found, newest, mut rollout, .. } = self;
+        let Self { cluster, agents, gate, hold, mut context, found, newest, mut rollout, stops_for, .. } = self;
         let notes = Notes::new({
             let listener = listener.clone();
             move |text| listener(&Event::Note { node: None, text: text.into() })
@@ -120,6 +121,7 @@ impl Planned {
             shard_versions: tokio::sync::Mutex::default(),
             in_flight: Arc::default(),
             has_moved: Arc::default(),
+            stops_for,
             cluster,
             agents,
             gate,

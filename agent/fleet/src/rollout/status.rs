@@ -122,6 +122,12 @@ pub struct Target {
     /// Its turn has come before, and it could not go. It then makes a poor canary.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub was_deferred: bool,
+    /// The pods in which a container restarted while the kubelet was replaced under them.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub restarted_pods: Vec<String>,
+    /// It has failed by what that did to its pods, so being well and at the version mends nothing.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub has_harmed_pods: bool,
     /// Where its time went, once its turn has ended.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub spent: Spent,
@@ -144,6 +150,11 @@ impl Target {
     /// It waits, and for this stop.
     pub(super) fn is_waiting_now(&self) -> bool {
         self.stage == NodePhase::Waiting && !self.is_for_later
+    }
+
+    /// It has work beyond the stop that the rollout is making for.
+    pub(super) fn goes_further(&self) -> bool {
+        self.is_for_later || self.later_stops > 0
     }
 
     pub(super) fn is_left_out(&self) -> bool {

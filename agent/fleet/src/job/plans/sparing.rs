@@ -7,14 +7,21 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Cluster,
-    cluster::{marks, nodes::Node, pods::full_name},
+    cluster::{
+        marks,
+        nodes::Node,
+        pods::{full_name, is_finished},
+    },
     job::{
         cover::{self, Exposed},
         draft::Draft,
         envelope::Impact,
         host_facts::HostFacts,
         record::Record,
-        steps::under_pods::{staying, unsuited},
+        steps::{
+            probe::is_probe,
+            under_pods::{staying, unsuited},
+        },
         store,
     },
 };
@@ -99,6 +106,10 @@ pub(super) async fn under_pods(draft: &mut Draft, kubelet: Version) -> Result<Im
     let pods = draft.pods().await?;
     if let Some(why) = unsuited(&draft.node, &pods) {
         return Ok(drained(draft, why));
+    }
+    let room = draft.node.status.as_ref().and_then(|status| status.allocatable.as_ref()?.get("pods")?.0.parse().ok());
+    if room.is_some_and(|room| pods.iter().filter(|pod| !is_finished(pod) && !is_probe(pod)).count() >= room) {
+        return Ok(drained(draft, "it has no room for the probe pod".into()));
     }
     let lapsing = if cover::forgets_readiness(kubelet) { &pods[..] } else { &[] };
     for Exposed { service, is_local, elsewhere } in cover::exposed(&draft.cluster, &draft.name, lapsing).await? {

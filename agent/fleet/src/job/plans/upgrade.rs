@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use k8s_openapi::api::core::v1::Node;
+use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
 use nodeagent_engine::{Action, on_heap};
 use nodeagent_proto as proto;
@@ -17,7 +17,11 @@ use super::{
     upkeep::Upkeep,
 };
 use crate::{
-    cluster::{nodes, token},
+    cluster::{
+        nodes,
+        pods::{full_name, is_mirror, volumes},
+        token,
+    },
     job::{
         draft::Draft,
         envelope::{Ending, Impact, Steps},
@@ -95,6 +99,24 @@ fn check_can_be_recreated(node: &Node) -> Result<()> {
         return Ok(());
     };
     Err(Problem::blocked(format!("the Node cannot be recreated: {why}"), "leave out --recreate-node"))
+}
+
+/// A static pod's uid is a hash of the kubelet's own type for pods, which changes with the minor. Its volumes go by the uid.
+async fn check_static_pods(draft: &mut Draft) -> Result<()> {
+    let pods = draft.pods().await?;
+    let has_data = |pod: &&Pod| is_mirror(pod) && volumes(pod).any(|volume| volume.empty_dir.is_some());
+    for pod in pods.iter().filter(has_data) {
+        let detail =
+            format!("the static pod {} has emptyDir data, which a kubelet of another minor deletes", full_name(pod));
+        match draft.options.drain.delete_emptydir_data {
+            true => draft.plan().warnings.push(detail),
+            false => draft
+                .plan()
+                .blockers
+                .push(Problem::blocked(detail, "move the data to a hostPath, or add --delete-emptydir-data")),
+        }
+    }
+    Ok(())
 }
 
 impl Upgrade {
@@ -283,6 +305,9 @@ impl Kind for Upgrade {
             false => self.plan_worker(draft, from).await?,
         };
         let is_upgraded = steps.impact > Impact::None;
+        if is_upgraded && from.series() != self.goal.version.series() {
+            check_static_pods(draft).await?;
+        }
         let more = on_heap(|| self.upkeep.plan(draft, &mut steps)).await?.join(", ");
         if let (Impact::ReplacesKubelet, Ending::At(to)) = (steps.impact, &steps.ending) {
             sparing::remark(draft, *to).await?;

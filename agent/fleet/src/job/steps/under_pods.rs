@@ -60,7 +60,8 @@ impl JobContext {
             for other in elsewhere {
                 if elsewhere.is_disjoint(&chosen) && !busy.contains(other) {
                     let node = self.cluster.get::<Node>(&self.cluster.all(), other).await?;
-                    let is_calm = node.as_ref().is_some_and(cover::is_calm);
+                    let is_calm =
+                        node.as_ref().is_some_and(cover::is_calm) && !self.budget.cover.is_to_be_emptied(other);
                     if is_calm { &mut chosen } else { &mut busy }.insert(other.clone());
                 }
             }
@@ -163,14 +164,18 @@ impl Produces for CheckPods {
 }
 
 impl Outlived {
-    /// What no further node must suffer. One container may have crashed by chance. It is no reason for an undo, whose
-    /// own restart of the kubelet would do the same again.
-    pub fn harm(&self) -> Option<Problem> {
-        let harmed = [&self.ended[..], &self.restarted].concat().join(", ");
+    /// What no further node must suffer. One container may have crashed by chance, unless its workload's has on an
+    /// `earlier` node too. It is no reason for an undo, whose own restart of the kubelet would do the same again.
+    pub fn harm(&self, earlier: &[String]) -> Option<Problem> {
+        let workload = |pod: &str| pod.rsplit_once('-').map(|(workload, _)| workload.to_owned());
+        let workloads: BTreeSet<_> = self.restarted.iter().filter_map(|pod| workload(pod)).collect();
+        let alike = earlier.iter().find(|pod| workload(pod).is_some_and(|it| workloads.contains(&it)));
+        let harmed = [&self.ended[..], &self.restarted, alike.cloned().as_slice()].concat().join(", ");
         let problem = Problem::failed(format!("these pods have not outlived the kubelet's restart: {harmed}"))
             .state("its kubelet has been replaced, and it is serving")
             .remedy("see their events, and look for a startup probe that passes only once; or upgrade the other nodes with a drain");
-        (!self.has_rebooted && (self.restarted.len() > 1 || !self.ended.is_empty())).then_some(problem)
+        (!self.has_rebooted && (self.restarted.len() > 1 || alike.is_some() || !self.ended.is_empty()))
+            .then_some(problem)
     }
 
     pub fn lines(&self) -> Vec<String> {
@@ -235,7 +240,9 @@ impl CheckPods {
             let Some(awaited) = watch.objects().find(is_awaited) else {
                 return Ok(watch.objects().filter(|pod| known(pod).is_some()).cloned().collect());
             };
-            if started.elapsed().as_secs() > self.seconds + slowest && !is_ready(awaited) {
+            // A startup probe that passes only once ends in a restart, which an undo would only put off.
+            let starting = known(awaited).map_or(0, |it| it.startup_seconds).min(LONGEST_LAPSE);
+            if started.elapsed().as_secs() > self.seconds + slowest.max(starting) && !is_ready(awaited) {
                 let detail = format!("{} served before, and is not ready under the new kubelet", full_name(awaited));
                 return Err(Problem::new(Code::Timeout, detail).remedy("see its events with `kubectl describe pod`"));
             }
