@@ -2,8 +2,8 @@
 
 use nodeagent_fleet::{
     job::{
-        JobSpec,
-        plans::{Goal, Upgrade},
+        self, JobSpec,
+        plans::{Goal, Rollback, Upgrade},
     },
     rollout::{self, Local, Pace, Planned, Request, Selection},
 };
@@ -150,6 +150,14 @@ fn a_static_pods_empty_dir_is_not_given_up_for_a_minor_unasked() {
             refusal.detail.contains("default/log-w1") && refusal.remedy.unwrap().contains("--delete-emptydir-data")
         );
         plan(&fleet, Selection::Names(vec!["w1".into()]), "1.31.9", None).await.unwrap().check_runnable().unwrap();
+
+        let pod = fleet.objects.get("pods", "log-w1").unwrap();
+        fleet.objects.delete("pods", "log-w1");
+        fleet.run(upgrade(), Pace::default(), Local::default()).await.outcome().unwrap();
+        fleet.objects.apply("pods", pod);
+        let back = JobSpec { kind: Rollback::default().into(), ..upgrade() };
+        let job = Box::pin(job::plan(&fleet.cluster, &fleet.agents, "w1", &back, &Default::default())).await.unwrap();
+        assert!(job.plan().check_runnable().unwrap_err().detail.contains("default/log-w1"));
     });
 }
 

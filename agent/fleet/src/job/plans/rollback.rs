@@ -3,7 +3,10 @@
 use nodeagent_proto::{Code, Effect, Intent, Problem, Result};
 use serde::{Deserialize, Serialize};
 
-use super::{sparing, upgrade::Upgrade};
+use super::{
+    sparing,
+    upgrade::{Upgrade, check_static_pods},
+};
 use crate::{
     cluster::marks,
     job::{
@@ -94,6 +97,10 @@ impl Kind for Rollback {
             return Ok(Steps::none());
         }
         draft.take_remarks(&on_host);
+        // Nothing may hold up the rescue of a node whose upgrade has failed.
+        if earlier.is_none() && draft.running_version().is_ok_and(|runs| runs.series() != version.series()) {
+            check_static_pods(draft).await?;
+        }
         let was_replaced = |earlier: &Record| {
             Self::of(earlier).is_some() || earlier.facts.follows_failure || earlier.has_begun::<Replace>()
         };

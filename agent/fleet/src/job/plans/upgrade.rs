@@ -102,7 +102,7 @@ fn check_can_be_recreated(node: &Node) -> Result<()> {
 }
 
 /// A static pod's uid is a hash of the kubelet's own type for pods, which changes with the minor. Its volumes go by the uid.
-async fn check_static_pods(draft: &mut Draft) -> Result<()> {
+pub(super) async fn check_static_pods(draft: &mut Draft) -> Result<()> {
     let pods = draft.pods().await?;
     let has_data = |pod: &&Pod| is_mirror(pod) && volumes(pod).any(|volume| volume.empty_dir.is_some());
     for pod in pods.iter().filter(has_data) {

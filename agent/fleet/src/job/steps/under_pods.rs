@@ -324,7 +324,14 @@ impl Action for Unmark {
         let record = context.record.get().await;
         // The next node counts on these pods as soon as the mark is off. One that stays unready must not fail an undo.
         if record.progress().step(&undo_id::<Verify>()).is_some() {
-            let _ = CheckPods { seconds: AFTER_AN_UNDO }.wait(context, &record.facts.running, notes).await;
+            match (CheckPods { seconds: AFTER_AN_UNDO }).wait(context, &record.facts.running, notes).await {
+                Ok(pods) => {
+                    for pod in pods.iter().filter(|pod| admission::has_failed(pod)) {
+                        notes.say(format!("the kubelet's restart has ended the pod {}", full_name(pod)));
+                    }
+                }
+                Err(problem) => notes.say(problem.detail),
+            }
         }
         context.put_back_if_verified().await?;
         DONE
