@@ -185,6 +185,26 @@ fn a_sample_of_rejoins() {
     interrupt(&lab, &REJOIN, Way::AgentKilled, &place("replace", Some("join"), Some(MIDDLES[2].1)));
 }
 
+/// The state of the moment before kubeadm ends, and of a power cut just after: a new key, and neither token nor receipt.
+#[test]
+#[ignore = "`tests/run --all` runs it"]
+fn a_rejoin_that_is_cut_off_as_kubeadm_ends_goes_on_by_itself() {
+    let lab = Lab::with_worker(REJOIN.versions[0]);
+    let (command, version) = REJOIN.next(&lab);
+    let (ran, verdict) = lab.judged(version, || {
+        let client = run_to(&lab, &command, &place("replace", Some("join"), Some(MIDDLES[2].1)));
+        let cut_off = "systemctl kill --kill-whom=main -s STOP nodeagent; kill -CONT $(cat /run/frozen); rm /run/frozen
+             until rm /var/lib/nodeagent/work/joined; do [ $SECONDS -lt 60 ]; sleep 0.2; done
+             test ! -e /etc/kubernetes/bootstrap-kubelet.conf
+             systemctl kill --kill-whom=main -s KILL nodeagent";
+        lab.on("w1", cut_off).ok();
+        lab.release_on_node();
+        client.wait()
+    });
+    ran.exits(0);
+    assert!(verdict.lost.is_empty(), "{verdict:?}");
+}
+
 #[test]
 #[ignore = "`tests/run --all` runs it"]
 fn a_sample_of_upgrades_in_place() {

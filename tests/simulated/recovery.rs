@@ -4,7 +4,7 @@ use jiff::{SignedDuration, Timestamp};
 use nodeagent_client::Client;
 use nodeagent_daemon::Agent;
 use nodeagent_engine::{Entry, Store};
-use nodeagent_host::kubelet::Credentials;
+use nodeagent_host::{files, kubelet::Credentials};
 use nodeagent_pki::{Authority, Role};
 use nodeagent_proto::{Code, Intent, Operation, State};
 use nodeagent_tests::simulated::{RunningAgent, SimulatedCluster, SimulatedMachine};
@@ -18,6 +18,10 @@ struct Restarted {
 impl Restarted {
     /// The operation was accepted `minutes` ago, on the machine with this id.
     async fn with(intent: Intent, minutes: i64, machine_id: &str) -> Self {
+        Self::after(intent, minutes, machine_id, |_| {}).await
+    }
+
+    async fn after(intent: Intent, minutes: i64, machine_id: &str, meanwhile: impl Fn(&SimulatedMachine)) -> Self {
         let (machine, authority) =
             (SimulatedMachine::worker("w1", "1.32.3", &SimulatedCluster::new()), Authority::generate().unwrap());
         let plan = Agent::start(machine.host(), Default::default()).plan(&intent.clone().into()).await.unwrap();
@@ -26,6 +30,7 @@ impl Restarted {
             (Timestamp::now() - SignedDuration::from_mins(minutes), format!("{machine_id} {key}"));
         let entry = Entry { id: "1".into(), intent, caller: "test".into(), created, plan, identity };
         Store::open(&machine.paths.agent_state().join("journal.db")).unwrap().begin(&entry, None).unwrap();
+        meanwhile(&machine);
         let agent = RunningAgent::start(&machine, &authority).await;
         let client =
             Client::remote(&authority.issue_user("root", Role::Admin, 1).unwrap(), "w1", &agent.address).unwrap();
@@ -49,6 +54,32 @@ async fn only_destructive_work_that_is_stale_or_on_another_machine_parks() {
         let restarted = Restarted::with(intent.clone(), minutes, machine_id).await;
         assert_eq!(restarted.settled().await.progress.state, state, "{intent:?} after {minutes} min on {machine_id}");
         assert_eq!(restarted.machine.paths.kubeconfig().exists(), intent != Intent::Reset {} || state == State::Parked);
+    }
+}
+
+#[tokio::test]
+async fn a_new_key_with_no_receipt_is_ours_only_if_it_came_with_our_join() {
+    // How many seconds after our note the CA and kubelet.conf were written.
+    for (note, ca, kubeconfig, state) in [
+        ("joining", 2, 5, State::Succeeded),
+        ("joining", 2, 90, State::Parked),
+        ("joining", -900, -900, State::Parked),
+        ("joining-control-plane", -1, 200, State::Succeeded),
+        ("joining-control-plane", 30, 40, State::Parked),
+        ("no-note", -1, 5, State::Parked),
+    ] {
+        let join = |machine: &SimulatedMachine| {
+            let (paths, note) = (&machine.paths, machine.paths.agent_state().join("work").join(note));
+            machine.write_joined_files(&serde_json::json!({}), "");
+            files::write(&note, "", 0o600).unwrap();
+            let begun = Timestamp::now() - SignedDuration::from_mins(4);
+            for (file, seconds) in [(note, 0), (paths.cluster_ca(), ca), (paths.kubeconfig(), kubeconfig)] {
+                let written = begun + SignedDuration::from_secs(seconds);
+                std::fs::File::open(file).unwrap().set_modified(written.into()).unwrap();
+            }
+        };
+        let restarted = Restarted::after(Intent::Reset {}, 5, "w1", join).await;
+        assert_eq!(restarted.settled().await.progress.state, state, "{note}, {ca}, {kubeconfig}");
     }
 }
 

@@ -79,6 +79,14 @@ impl StateDir {
         request.token.as_ref().map_or(Ok(()), |token| files::write(&self.token(), token.expose(), 0o600))
     }
 
+    pub fn join_note(&self) -> PathBuf {
+        self.work().join("joining")
+    }
+
+    pub fn control_plane_join_note(&self) -> PathBuf {
+        self.work().join("joining-control-plane")
+    }
+
     pub fn join_receipt(&self) -> PathBuf {
         self.work().join("joined")
     }

@@ -205,7 +205,7 @@ impl SimulatedMachine {
     }
 
     /// With a new key each time, as a real join has.
-    pub(super) fn write_joined_files(&self, local_settings: &Value, flags: &str) {
+    pub fn write_joined_files(&self, local_settings: &Value, flags: &str) {
         write(&self.paths.cluster_ca(), &self.cluster.ca);
         write(
             &self.paths.join(CLIENT_PEM),

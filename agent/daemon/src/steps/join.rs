@@ -179,6 +179,7 @@ impl Join {
             patches: &machine.write_patches(&merge.map_or(json!({}), |merge| merge.patch()))?,
         };
         let (file, receipt) = (machine.write_join_file(&config).await?, machine.state.join_receipt());
+        files::write(&machine.state.join_note(), "", 0o600)?;
         tokio::select! {
             joined = host.kubeadm.join(&file, &receipt, &self.ignored) => joined,
             // kubeadm would wait minutes for a kubelet that is already dead, and then not say why.

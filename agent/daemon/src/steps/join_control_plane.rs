@@ -63,7 +63,7 @@ impl JoinControlPlane {
         files::write(&machine.placed(), json!(Vec::from_iter(lacking.keys())).to_string(), 0o600)?;
         lacking.iter().try_for_each(|(file, content)| files::write(file, content, 0o600))?;
         // The kubelet gets its key long before kubeadm ends, and a restarted agent must know that key for ours.
-        files::write(&machine.state.join_receipt(), "", 0o600)?;
+        files::write(&machine.state.control_plane_join_note(), "", 0o600)?;
 
         let cloud = external_cloud.then(|| kubelet::Flag { name: "cloud-provider".into(), value: "external".into() });
         let own_patches = Some(host.paths.kubeadm_patches()).filter(|dir| dir.is_dir());
