@@ -261,8 +261,8 @@ fn a_container_may_restart_by_chance_but_not_on_a_second_node_of_its_workload() 
 fn a_full_node_is_drained() {
     run_as_the_cli(async || {
         let fleet = Fleet::of(1).await;
-        run_once(&fleet, "web-a", "w1");
-        for (room, drains) in [("110", false), ("1", true)] {
+        (0..1000).for_each(|pod| run_once(&fleet, &format!("web-{pod}"), "w1"));
+        for (room, drains) in [("1001", false), ("1k", true), ("110", true)] {
             fleet
                 .objects
                 .apply("nodes", json!({"metadata": {"name": "w1"}, "status": {"allocatable": {"pods": room}}}));

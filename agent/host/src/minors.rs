@@ -137,11 +137,15 @@ pub fn note(target: Series) -> Option<String> {
     })
 }
 
+/// Each `NAME=VALUE` of the flags that set gates.
+fn gates_among(flags: &[Flag]) -> impl DoubleEndedIterator<Item = &str> {
+    flags.iter().filter(|flag| flag.name == "feature-gates").flat_map(|flag| flag.value.split(','))
+}
+
 /// The flags, and the gates among them and in `config`, that a kubelet of this minor no longer has.
 pub fn removed(target: Series, flags: &[Flag], config: &Value) -> Vec<String> {
-    let given = flags.iter().filter(|flag| flag.name == "feature-gates").flat_map(|flag| flag.value.split(','));
     let in_file = config["featureGates"].as_object().into_iter().flatten().map(|(gate, _)| &**gate);
-    let gates = given.filter_map(|pair| pair.split('=').next()).map(str::trim).chain(in_file);
+    let gates = gates_among(flags).filter_map(|pair| pair.split('=').next()).map(str::trim).chain(in_file);
     let is_removed = |gate: &&str| removal_of_gate(target, gate).is_some();
     let flags = flags.iter().filter(|flag| !flag.name.is_empty() && has_removed_flag(target, &flag.name));
     let gates = gates.filter(is_removed).map(|gate| format!("the feature gate {gate}"));
@@ -151,8 +155,7 @@ pub fn removed(target: Series, flags: &[Flag], config: &Value) -> Vec<String> {
 /// From 1.35 this gate brings back the moment of unreadiness that earlier kubelets give their pods when they start.
 pub fn gate_that_forgets_readiness(flags: &[Flag], config: &Value) -> Option<&'static str> {
     const GATE: &str = "ChangeContainerStatusOnKubeletRestart";
-    let given = flags.iter().filter(|flag| flag.name == "feature-gates").flat_map(|flag| flag.value.split(','));
-    let given = given.filter_map(|pair| pair.split_once('=')).rfind(|(gate, _)| gate.trim() == GATE);
+    let given = gates_among(flags).filter_map(|pair| pair.split_once('=')).rfind(|(gate, _)| gate.trim() == GATE);
     let is_on = given.map_or(config["featureGates"][GATE] == true, |(_, on)| on.trim().starts_with(['1', 't', 'T']));
     is_on.then_some(GATE)
 }
@@ -212,10 +215,11 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+    use crate::control_plane::lines_lost;
 
     #[test]
     fn a_flag_overrules_the_file_on_the_gate_that_forgets_readiness() {
-        let on = serde_json::json!({"featureGates": {"ChangeContainerStatusOnKubeletRestart": true}});
+        let on = json!({"featureGates": {"ChangeContainerStatusOnKubeletRestart": true}});
         let flags =
             |on| Flag::parse_all(vec![format!("--feature-gates=A=true,ChangeContainerStatusOnKubeletRestart={on}")]);
         let cases = [(vec![], &on), (flags(false), &on), (flags(true), &Value::Null), (vec![], &Value::Null)];
@@ -224,7 +228,6 @@ mod tests {
             [true, false, true, false]
         );
     }
-    use crate::control_plane::lines_lost;
 
     #[test]
     fn what_a_minor_removes_stays_removed() {

@@ -24,6 +24,7 @@ use crate::{
         },
         store,
     },
+    scheduling::resources::amounts,
 };
 
 /// Whether an upgrade spares the node's pods where it can.
@@ -107,8 +108,9 @@ pub(super) async fn under_pods(draft: &mut Draft, kubelet: Version) -> Result<Im
     if let Some(why) = unsuited(&draft.node, &pods) {
         return Ok(drained(draft, why));
     }
-    let room = draft.node.status.as_ref().and_then(|status| status.allocatable.as_ref()?.get("pods")?.0.parse().ok());
-    if room.is_some_and(|room| pods.iter().filter(|pod| !is_finished(pod) && !is_probe(pod)).count() >= room) {
+    let room = draft.node.status.as_ref().and_then(|status| amounts(&status.allocatable).remove("pods"));
+    let placed = pods.iter().filter(|pod| !is_finished(pod) && !is_probe(pod)).count();
+    if room.is_some_and(|thousandths| placed as u128 >= thousandths / 1000) {
         return Ok(drained(draft, "it has no room for the probe pod".into()));
     }
     let lapsing = if cover::forgets_readiness(kubelet) { &pods[..] } else { &[] };
