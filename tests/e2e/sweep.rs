@@ -8,7 +8,7 @@ use std::{
 
 use nix::sys::signal::Signal;
 use nodeagent_tests::lab::{Background, Lab};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Way {
@@ -203,6 +203,47 @@ fn a_rejoin_that_is_cut_off_as_kubeadm_ends_goes_on_by_itself() {
     });
     ran.exits(0);
     assert!(verdict.lost.is_empty(), "{verdict:?}");
+}
+
+/// Someone stops a rejoin halfway, mends the node with `repair`, and gives it a pod with data.
+fn parks_once_back_at_work(middle: Middle, repair: &str, why: &str) {
+    let lab = Lab::with_worker(IN_PLACE.versions[0]);
+    lab.on("w1", "tar cPf /root/kubelet.tar /etc/kubernetes /var/lib/kubelet/{pki,config.yaml,kubeadm-flags.env}").ok();
+    let command = "nodeagent upgrade w1 --to 1.34.3 --strategy rejoin --yes";
+    run_to(&lab, command, &place("replace", Some("join"), Some(middle))).signal(Signal::SIGKILL);
+    let stop = "systemctl kill --kill-whom=main -s STOP nodeagent; systemctl stop --no-block nodeagent
+         systemctl kill --kill-whom=main -s KILL nodeagent; kill -KILL $(cat /run/frozen); sleep 65";
+    lab.on("w1", &format!("{stop}\n{repair}")).ok();
+    let container = json!({"name": "it", "image": "lab.local/busybox:1", "command": ["sleep", "3600"],
+        "volumeMounts": [{"name": "data", "mountPath": "/data"}]});
+    let spec = json!({"nodeName": "w1", "restartPolicy": "Never", "terminationGracePeriodSeconds": 0,
+        "containers": [container], "volumes": [{"name": "data", "emptyDir": {}}]});
+    let pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "data"}, "spec": spec});
+    lab.run(&format!("kubectl uncordon w1; echo '{pod}' | kubectl create -f -")).ok();
+    lab.run("kubectl wait pod/data --for=condition=Ready --timeout=120s").ok();
+    let kept = lab.on("w1", "cd /var/lib/kubelet/pods/*/volumes/*/data; touch kept; realpath kept").ok();
+    lab.release_on_node();
+    lab.on("w1", "systemctl start nodeagent").ok();
+    lab.run(command).exits(1).says("is parked").says(why);
+    lab.on("w1", &format!("test -e {kept}; pgrep -fx 'sleep 3600'")).ok();
+    lab.run("kubectl delete pod data").ok();
+    lab.run("nodeagent operations resume w1 --yes").exits(0);
+    lab.run(command).exits(0);
+    lab.assert_serves("w1", "1.34.3");
+}
+
+#[test]
+#[ignore = "`tests/run --all` runs it"]
+fn a_half_joined_node_that_someone_has_put_back_to_work_keeps_its_pods() {
+    parks_once_back_at_work(MIDDLES[3].1, "systemctl restart kubelet", "new pods have come");
+}
+
+#[test]
+#[ignore = "`tests/run --all` runs it"]
+fn a_half_joined_node_that_someone_has_restored_from_a_backup_keeps_its_pods() {
+    let restore = "systemctl stop kubelet; rm -rf /etc/kubernetes/*.conf /var/lib/kubelet/pki
+         tar xPf /root/kubelet.tar; systemctl start kubelet";
+    parks_once_back_at_work(MIDDLES[2].1, restore, "identity has changed");
 }
 
 #[test]

@@ -30,6 +30,9 @@ impl Restarted {
             (Timestamp::now() - SignedDuration::from_mins(minutes), format!("{machine_id} {key}"));
         let entry = Entry { id: "1".into(), intent, caller: "test".into(), created, plan, identity };
         Store::open(&machine.paths.agent_state().join("journal.db")).unwrap().begin(&entry, None).unwrap();
+        for pod in files::list(&machine.paths.kubelet_dir().join("pods")).unwrap() {
+            std::fs::File::open(pod).unwrap().set_modified(created.into()).unwrap();
+        }
         meanwhile(&machine);
         let agent = RunningAgent::start(&machine, &authority).await;
         let client =
@@ -58,28 +61,48 @@ async fn only_destructive_work_that_is_stale_or_on_another_machine_parks() {
 }
 
 #[tokio::test]
-async fn a_new_key_with_no_receipt_is_ours_only_if_it_came_with_our_join() {
-    // How many seconds after our note the CA and kubelet.conf were written.
-    for (note, ca, kubeconfig, state) in [
-        ("joining", 2, 5, State::Succeeded),
-        ("joining", 2, 90, State::Parked),
-        ("joining", -900, -900, State::Parked),
-        ("joining-control-plane", -1, 200, State::Succeeded),
-        ("joining-control-plane", 30, 40, State::Parked),
-        ("no-note", -1, 5, State::Parked),
+async fn a_new_key_that_no_receipt_names_is_ours_only_if_it_came_with_our_join() {
+    // How many seconds after our note the CA, kubelet.conf and kubeadm's empty receipt were written.
+    for (note, ca, kubeconfig, receipt, state) in [
+        ("joining", 2, 5, None, State::Succeeded),
+        ("joining", 2, 90, None, State::Parked),
+        ("joining", 2, 90, Some(95), State::Succeeded),
+        ("joining", 85, 90, Some(10), State::Parked),
+        ("joining", -900, -900, None, State::Parked),
+        ("joining-control-plane", -1, 200, None, State::Succeeded),
+        ("joining-control-plane", 30, 40, None, State::Parked),
+        ("no-note", -1, 5, None, State::Parked),
     ] {
         let join = |machine: &SimulatedMachine| {
             let (paths, note) = (&machine.paths, machine.paths.agent_state().join("work").join(note));
             machine.write_joined_files(&serde_json::json!({}), "");
-            files::write(&note, "", 0o600).unwrap();
             let begun = Timestamp::now() - SignedDuration::from_mins(4);
-            for (file, seconds) in [(note, 0), (paths.cluster_ca(), ca), (paths.kubeconfig(), kubeconfig)] {
+            let ours = receipt.map(|at| (note.with_file_name("joined"), at)).into_iter().chain([(note, 0)]);
+            let ours = ours.inspect(|(file, _)| files::write(file, "", 0o600).unwrap());
+            for (file, seconds) in ours.chain([(paths.cluster_ca(), ca), (paths.kubeconfig(), kubeconfig)]) {
                 let written = begun + SignedDuration::from_secs(seconds);
                 std::fs::File::open(file).unwrap().set_modified(written.into()).unwrap();
             }
         };
         let restarted = Restarted::after(Intent::Reset {}, 5, "w1", join).await;
         assert_eq!(restarted.settled().await.progress.state, state, "{note}, {ca}, {kubeconfig}");
+    }
+}
+
+#[tokio::test]
+async fn a_node_that_has_taken_pods_meanwhile_is_not_reset() {
+    for (minutes_ago, state) in [(20, State::Succeeded), (3, State::Parked)] {
+        let come = |machine: &SimulatedMachine| {
+            let pods = machine.paths.kubelet_dir().join("pods");
+            files::write(&pods.join("new/volumes/kubernetes.io~empty-dir/data/file"), "", 0o600).unwrap();
+            for pod in files::list(&pods).unwrap() {
+                let came = Timestamp::now() - SignedDuration::from_mins(minutes_ago);
+                std::fs::File::open(pod).unwrap().set_modified(came.into()).unwrap();
+            }
+        };
+        let restarted = Restarted::after(Intent::Reset {}, 10, "w1", come).await;
+        assert_eq!(restarted.settled().await.progress.state, state);
+        assert_eq!(restarted.machine.paths.kubelet_dir().join("pods/new").exists(), state == State::Parked);
     }
 }
 

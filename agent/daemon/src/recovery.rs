@@ -1,17 +1,23 @@
 //! Whether interrupted work may carry on with nobody watching. A node repaired by hand must never be wiped.
 
-use std::{path::PathBuf, time::Duration};
+use std::{
+    path::PathBuf,
+    time::{Duration, SystemTime},
+};
 
 use jiff::{SignedDuration, Timestamp};
-use nodeagent_engine::Entry;
-use nodeagent_host::{Host, Paths, boot, files, kubelet::Credentials};
-use nodeagent_proto::{Code, Effect, Problem, Progress};
+use nodeagent_engine::{Action, Entry};
+use nodeagent_host::{Host, Paths, boot, files, kubelet::Credentials, owned};
+use nodeagent_proto::{Code, Effect, Plan, Problem, Progress, State};
 
-use crate::state::StateDir;
+use crate::{
+    state::StateDir,
+    steps::{join::Join, reset::Reset},
+};
 
 const STALE_AFTER: SignedDuration = SignedDuration::from_hours(1);
-/// It takes seconds in a worker's join, and nobody repairs a node by hand within this time.
-const KUBELET_STARTS_WITHIN: Duration = Duration::from_secs(60);
+/// What follows our join within this time, such as a kubelet's start or a DaemonSet's pod, is no repair by hand.
+const TOO_SOON_FOR_A_PERSON: Duration = Duration::from_secs(60);
 
 fn text(path: &std::path::Path) -> String {
     files::read_text(path).ok().flatten().unwrap_or_default().trim().to_owned()
@@ -28,42 +34,59 @@ pub fn identity(paths: &Paths) -> String {
     format!("{} {}", boot::machine_id(paths), kubelet_key(paths))
 }
 
+fn written(path: PathBuf) -> Option<SystemTime> {
+    path.metadata().and_then(|found| found.modified()).ok()
+}
+
 /// kubeadm deletes our token from the disk before it ends, and a power cut can lose its receipt. So each join leaves a
 /// note just before kubeadm starts, and a file that anyone else's join would have written again is dated against it.
 fn is_dated_by_our_join(paths: &Paths, state: &StateDir) -> bool {
-    let written = |file: PathBuf| file.metadata().and_then(|file| file.modified()).ok();
-    let gap = |earlier, later| written(later)?.duration_since(written(earlier)?).ok();
-    gap(state.join_note(), paths.kubeconfig()).is_some_and(|gap| gap <= KUBELET_STARTS_WITHIN)
-        // A control plane first pulls images, for minutes. We place its CA, which a reset deletes.
-        || gap(paths.cluster_ca(), state.control_plane_join_note()).is_some()
+    let as_a_worker = written(state.join_note()).zip(written(paths.kubeconfig())).is_some_and(|(begun, started)| {
+        let ended = written(state.join_receipt()).unwrap_or(begun);
+        (begun..=ended.max(begun + TOO_SOON_FOR_A_PERSON)).contains(&started)
+    });
+    // A control plane first pulls images, for minutes. We place its CA, which a reset deletes.
+    let placed = written(paths.cluster_ca()).zip(written(state.control_plane_join_note()));
+    as_a_worker || placed.is_some_and(|(ca, begun)| ca <= begun)
 }
 
 /// Our own steps change the kubelet's key too: a reset removes it, a join makes one, a rollback brings one back.
-fn is_same_node(host: &Host, state: &StateDir, recorded: &str) -> bool {
+fn is_same_node(host: &Host, state: &StateDir, recorded: &str, progress: &Progress) -> bool {
     let (machine, recorded_key) = recorded.split_once(' ').unwrap_or((recorded, ""));
     let (key, token) = (kubelet_key(&host.paths), text(&state.token()));
     let restored = state.latest_restore_point().ok().flatten().map(|point| kubelet_key(&point.files()));
-    let joined_by_us = state.join_receipt().exists()
-        || is_dated_by_our_join(&host.paths, state)
-        || (!token.is_empty() && text(&host.paths.bootstrap_kubeconfig()).contains(&token));
+    let old_key_is_gone = progress.is_finished(Reset::NAME) && progress.state != State::RollingBack;
+    let is_old = !old_key_is_gone && (key == recorded_key || Some(&key) == restored.as_ref());
     // A receipt vouches only for the key that it was given for, once that is written in it.
-    let vouched = text(&state.join_receipt());
-    let key_is_ours = key.is_empty()
-        || key == recorded_key
-        || Some(&key) == restored.as_ref()
-        || (joined_by_us && (vouched.is_empty() || vouched.ends_with(&key)));
-    machine == boot::machine_id(&host.paths) && key_is_ours
+    let is_new = match &*text(&state.join_receipt()) {
+        "" if !token.is_empty() && text(&host.paths.bootstrap_kubeconfig()).contains(&token) => true,
+        "" => is_dated_by_our_join(&host.paths, state),
+        vouched => vouched.ends_with(&key),
+    };
+    machine == boot::machine_id(&host.paths) && (key.is_empty() || is_old || is_new)
+}
+
+/// A reset and a second try of a join end pods with no drain. The disk is asked, since at boot nothing else answers yet.
+fn is_back_at_work(paths: &Paths, state: &StateDir, plan: &Plan, stopped: Timestamp) -> bool {
+    let since = written(state.join_note()).unwrap_or(stopped.into()).max(stopped.into()) + TOO_SOON_FOR_A_PERSON;
+    let roots = owned::kubelet_directories(paths).unwrap_or_default();
+    let mut pods = roots.iter().flat_map(|root| files::list(&root.join("pods")).unwrap_or_default());
+    [Reset::NAME, Join::NAME].iter().any(|step| plan.step(step).is_some()) && pods.any(|pod| written(pod) > Some(since))
 }
 
 pub fn reason_to_park(host: &Host, state: &StateDir, entry: &Entry, progress: &Progress) -> Option<Problem> {
-    let mut remaining = entry.plan.steps.iter().chain(&entry.plan.undo).filter(|step| !progress.is_finished(&step.id));
-    let all_done = entry.plan.steps.iter().all(|step| progress.is_finished(&step.id));
+    let Entry { plan, identity, .. } = entry;
+    let onward = plan.steps.iter().filter(|_| progress.state != State::RollingBack);
+    let mut remaining = onward.chain(&plan.undo).filter(|step| !progress.is_finished(&step.id));
+    let all_done = plan.steps.iter().all(|step| progress.is_finished(&step.id));
     let destructive = remaining.find(|step| step.effect == Effect::Destroys).filter(|_| !all_done)?;
     let stopped = progress.updated.unwrap_or(entry.created);
     let why = if Timestamp::now().duration_since(stopped).abs() > STALE_AFTER {
         format!("it was interrupted over an hour ago, at {stopped:.0}")
-    } else if !is_same_node(host, state, &entry.identity) {
+    } else if !is_same_node(host, state, identity, progress) {
         "the node's identity has changed since it began, as after a repair by hand".to_owned()
+    } else if is_back_at_work(&host.paths, state, plan, stopped) {
+        format!("new pods have come to the node since it was interrupted, at {stopped:.0}")
     } else {
         return None;
     };
