@@ -258,6 +258,25 @@ fn a_container_may_restart_by_chance_but_not_on_a_second_node_of_its_workload() 
 }
 
 #[test]
+fn a_static_pod_that_a_new_kubelet_would_end_is_refused_with_a_drain_or_without() {
+    run_as_the_cli(async || {
+        let fleet = Fleet::of(1).await;
+        let metadata =
+            json!({"name": "db-w1", "namespace": "default", "annotations": {"kubernetes.io/config.mirror": "1"}});
+        let spec = json!({"nodeName": "w1", "nodeSelector": {"tier": "db"}, "containers": []});
+        fleet.objects.apply("pods", json!({"metadata": metadata, "spec": spec, "status": {"phase": "Running"}}));
+        for (tier, is_refused) in [("web", true), ("db", false)] {
+            fleet.objects.apply("nodes", json!({"metadata": {"name": "w1", "labels": {"tier": tier}}}));
+            for work in [no_drain("1.31.9"), upgrade()] {
+                let planned = fleet.plan(work, Pace::default(), Local::default()).await.unwrap();
+                let refusal = planned.check_runnable().err().map(|(_, problem)| problem.detail);
+                assert_eq!(refusal.as_ref().map(|why| why.contains("default/db-w1")), is_refused.then_some(true));
+            }
+        }
+    });
+}
+
+#[test]
 fn a_full_node_is_drained() {
     run_as_the_cli(async || {
         let fleet = Fleet::of(1).await;

@@ -20,7 +20,7 @@ use super::{
         refresh::Refresh,
         static_pods::StaticPods,
         token::{DeleteToken, MintToken},
-        under_pods::{CheckPods, Mark, Unmark},
+        under_pods::{CheckPods, Mark, Unmark, running_static, unsuited},
         verify::Verify,
     },
     workloads,
@@ -304,6 +304,13 @@ pub(super) async fn wrap(draft: &mut Draft, steps: Steps) -> Result<()> {
     } else {
         None
     };
+    // A node that a job has left out of service must still be brought back.
+    if impact >= Impact::TouchesNetwork && !own.steps.is_empty() && !is_leaving && !is_joining && !draft.holds_node {
+        let pods = draft.pods().await?;
+        let remedy = "put the label back, or change or remove that static pod's manifest";
+        let refusal = unsuited(&draft.node, running_static(&pods)).map(|why| Problem::blocked(why, remedy));
+        draft.record.plan.blockers.extend(refusal);
+    }
     let (is_drained, keeps_pods) = (drain.is_some(), impact == Impact::ReplacesKubelet);
     if keeps_pods && draft.context.rollout.is_none() {
         draft.record.plan.require(Budget::check_has_room(&draft.cluster, &draft.node).await);

@@ -132,7 +132,7 @@ impl Report {
             (Some(Family::Upgrade), true) => ("restore the cluster, as docs/control-planes.md shows".into(), again),
             (Some(Family::Upgrade), false) => (
                 format!("`nodeagent rollback {node}`"),
-                format!("`nodeagent rollback {node}`, which finishes the restore and lifts the cordon"),
+                format!("`nodeagent rollback {node}`, which finishes the restore and returns the node to service"),
             ),
             _ => (format!("`nodeagent uncordon {node}` to give up"), again),
         }

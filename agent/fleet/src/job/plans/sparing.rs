@@ -105,7 +105,7 @@ pub(super) async fn under_pods(draft: &mut Draft, kubelet: Version) -> Result<Im
         return Ok(Impact::ReplacesKubelet);
     }
     let pods = draft.pods().await?;
-    if let Some(why) = unsuited(&draft.node, &pods) {
+    if let Some(why) = unsuited(&draft.node, staying(&pods)) {
         return Ok(drained(draft, why));
     }
     let room = draft.node.status.as_ref().and_then(|status| amounts(&status.allocatable).remove("pods"));

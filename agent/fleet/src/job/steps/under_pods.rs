@@ -43,9 +43,14 @@ pub fn staying(pods: &[Pod]) -> impl Iterator<Item = &Pod> {
     pods.iter().filter(|pod| is_live(pod) && phase(pod) == "Running" && !is_mirror(pod) && !is_probe(pod))
 }
 
+/// Not even a drain moves these.
+pub fn running_static(pods: &[Pod]) -> impl Iterator<Item = &Pod> {
+    pods.iter().filter(|pod| is_mirror(pod) && phase(pod) == "Running")
+}
+
 /// A kubelet that starts admits its pods afresh.
-pub fn unsuited(node: &Node, pods: &[Pod]) -> Option<String> {
-    let pod = staying(pods).find(|pod| pod.spec.as_ref().is_some_and(|spec| !is_selected(node, spec)))?;
+pub fn unsuited<'a>(node: &Node, mut pods: impl Iterator<Item = &'a Pod>) -> Option<String> {
+    let pod = pods.find(|pod| pod.spec.as_ref().is_some_and(|spec| !is_selected(node, spec)))?;
     Some(format!("the node's labels no longer suit {}, which a new kubelet would end", full_name(pod)))
 }
 
@@ -87,8 +92,8 @@ impl JobContext {
             let node = nodes::get(&cluster, &self.node).await?;
             let choosing = self.budget.cover.begin_choosing().await;
             let pods = nodes::pods(&cluster, &self.node).await?;
-            if let Some(why) = unsuited(&node, &pods).filter(|_| is_reporting) {
-                return Err(Problem::blocked(why, "put the label back, or run the same command, which then drains"));
+            if let Some(why) = unsuited(&node, staying(&pods).chain(running_static(&pods))).filter(|_| is_reporting) {
+                return Err(Problem::blocked(why, "put the label back, or run the same command, which plans again"));
             }
             let exposed =
                 cover::exposed(&cluster, &self.node, if may_lapse && is_reporting { &pods } else { &[] }).await?;
