@@ -205,6 +205,20 @@ fn a_rejoin_that_is_cut_off_as_kubeadm_ends_goes_on_by_itself() {
     assert!(verdict.lost.is_empty(), "{verdict:?}");
 }
 
+#[test]
+#[ignore = "`tests/run --all` runs it"]
+fn a_slow_join_does_not_take_its_own_pods_for_a_repair() {
+    let lab = Lab::with_worker(REJOIN.versions[0]);
+    let (command, version) = REJOIN.next(&lab);
+    let client = run_to(&lab, &command, &place("replace", Some("join"), Some(MIDDLES[3].1)));
+    let cut_off = "sleep 65; touch /var/lib/kubelet/pods/*
+         systemctl kill --kill-whom=main -s KILL nodeagent; kill -CONT $(cat /run/frozen); rm /run/frozen";
+    lab.on("w1", cut_off).ok();
+    lab.release_on_node();
+    client.wait().exits(0);
+    lab.assert_serves("w1", version);
+}
+
 /// Someone stops a rejoin halfway, mends the node with `repair`, and gives it a pod with data.
 fn parks_once_back_at_work(middle: Middle, repair: &str, why: &str) {
     let lab = Lab::with_worker(IN_PLACE.versions[0]);

@@ -71,6 +71,7 @@ async fn a_new_key_that_no_receipt_names_is_ours_only_if_it_came_with_our_join()
         ("joining", -900, -900, None, State::Parked),
         ("joining-control-plane", -1, 200, None, State::Succeeded),
         ("joining-control-plane", 30, 40, None, State::Parked),
+        ("joining-control-plane", -900, 40, None, State::Parked),
         ("no-note", -1, 5, None, State::Parked),
     ] {
         let join = |machine: &SimulatedMachine| {
@@ -91,13 +92,16 @@ async fn a_new_key_that_no_receipt_names_is_ours_only_if_it_came_with_our_join()
 
 #[tokio::test]
 async fn a_node_that_has_taken_pods_meanwhile_is_not_reset() {
-    for (minutes_ago, state) in [(20, State::Succeeded), (3, State::Parked)] {
+    // How many minutes ago the pods came, and the agent last had a pulse. Its journal ends ten minutes ago.
+    for (pods_came, pulse, state) in [(20, 10, State::Succeeded), (3, 10, State::Parked), (3, 3, State::Succeeded)] {
         let come = |machine: &SimulatedMachine| {
             let pods = machine.paths.kubelet_dir().join("pods");
             files::write(&pods.join("new/volumes/kubernetes.io~empty-dir/data/file"), "", 0o600).unwrap();
-            for pod in files::list(&pods).unwrap() {
-                let came = Timestamp::now() - SignedDuration::from_mins(minutes_ago);
-                std::fs::File::open(pod).unwrap().set_modified(came.into()).unwrap();
+            let pulse = (machine.paths.agent_state().join("work/pulse"), pulse);
+            files::write(&pulse.0, "", 0o600).unwrap();
+            for (file, minutes) in files::list(&pods).unwrap().into_iter().map(|pod| (pod, pods_came)).chain([pulse]) {
+                let written = Timestamp::now() - SignedDuration::from_mins(minutes);
+                std::fs::File::open(file).unwrap().set_modified(written.into()).unwrap();
             }
         };
         let restarted = Restarted::after(Intent::Reset {}, 10, "w1", come).await;

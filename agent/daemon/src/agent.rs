@@ -127,8 +127,12 @@ impl Agent {
         self.tasks.spawn(async move {
             let journal = Arc::new(OperationJournal { store: store.clone(), id: entry.id.clone() });
             // Its own task, so that a panic in a step is reported like any other interruption.
-            let run = tokio::spawn(async move { nodeagent_engine::run(&entry.plan, journal, &machine).await });
-            let outcome = run.await.unwrap_or_else(|panic| Err(Problem::failed(panic)));
+            let plan = entry.plan.clone();
+            let run = tokio::spawn(async move { nodeagent_engine::run(&plan, journal, &machine).await });
+            let outcome = tokio::select! {
+                ended = run => ended.unwrap_or_else(|panic| Err(Problem::failed(panic))),
+                never = recovery::keep_pulse(&agent.state, &entry.plan) => never,
+            };
             let mut runner = lock(&agent.runner);
             *runner = match outcome {
                 Ok(progress) if progress.state.is_final() => {

@@ -12,12 +12,13 @@ use nodeagent_proto::{Code, Effect, Plan, Problem, Progress, State};
 
 use crate::{
     state::StateDir,
-    steps::{join::Join, reset::Reset},
+    steps::{join::Join, join_control_plane::JoinControlPlane, reset::Reset},
 };
 
 const STALE_AFTER: SignedDuration = SignedDuration::from_hours(1);
 /// What follows our join within this time, such as a kubelet's start or a DaemonSet's pod, is no repair by hand.
 const TOO_SOON_FOR_A_PERSON: Duration = Duration::from_secs(60);
+const PULSE: Duration = Duration::from_secs(10);
 
 fn text(path: &std::path::Path) -> String {
     files::read_text(path).ok().flatten().unwrap_or_default().trim().to_owned()
@@ -45,9 +46,9 @@ fn is_dated_by_our_join(paths: &Paths, state: &StateDir) -> bool {
         let ended = written(state.join_receipt()).unwrap_or(begun);
         (begun..=ended.max(begun + TOO_SOON_FOR_A_PERSON)).contains(&started)
     });
-    // A control plane first pulls images, for minutes. We place its CA, which a reset deletes.
+    // A control plane first pulls images, for minutes. We place its CA just before, and a reset deletes that.
     let placed = written(paths.cluster_ca()).zip(written(state.control_plane_join_note()));
-    as_a_worker || placed.is_some_and(|(ca, begun)| ca <= begun)
+    as_a_worker || placed.is_some_and(|(ca, begun)| (ca..=ca + TOO_SOON_FOR_A_PERSON).contains(&begun))
 }
 
 /// Our own steps change the kubelet's key too: a reset removes it, a join makes one, a rollback brings one back.
@@ -66,12 +67,27 @@ fn is_same_node(host: &Host, state: &StateDir, recorded: &str, progress: &Progre
     machine == boot::machine_id(&host.paths) && (key.is_empty() || is_old || is_new)
 }
 
-/// A reset and a second try of a join end pods with no drain. The disk is asked, since at boot nothing else answers yet.
+/// A reset and a second try of a join end pods with no drain.
+fn ends_pods(plan: &Plan) -> bool {
+    [Reset::NAME, Join::NAME, JoinControlPlane::NAME].iter().any(|step| plan.step(step).is_some())
+}
+
+/// Never ends. A step can change pods' directories for minutes with no word in the journal, so this dates its stop.
+pub async fn keep_pulse<T>(state: &StateDir, plan: &Plan) -> T {
+    while ends_pods(plan) {
+        tokio::time::sleep(PULSE).await;
+        // With no pulse the operation only parks sooner.
+        let _ = files::write(&state.pulse(), "", 0o600);
+    }
+    std::future::pending().await
+}
+
+/// The disk is asked, since at boot nothing else answers yet.
 fn is_back_at_work(paths: &Paths, state: &StateDir, plan: &Plan, stopped: Timestamp) -> bool {
-    let since = written(state.join_note()).unwrap_or(stopped.into()).max(stopped.into()) + TOO_SOON_FOR_A_PERSON;
+    let since = written(state.pulse()).unwrap_or(stopped.into()).max(stopped.into()) + TOO_SOON_FOR_A_PERSON;
     let roots = owned::kubelet_directories(paths).unwrap_or_default();
     let mut pods = roots.iter().flat_map(|root| files::list(&root.join("pods")).unwrap_or_default());
-    [Reset::NAME, Join::NAME].iter().any(|step| plan.step(step).is_some()) && pods.any(|pod| written(pod) > Some(since))
+    ends_pods(plan) && pods.any(|pod| written(pod) > Some(since))
 }
 
 pub fn reason_to_park(host: &Host, state: &StateDir, entry: &Entry, progress: &Progress) -> Option<Problem> {

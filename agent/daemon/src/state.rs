@@ -79,6 +79,10 @@ impl StateDir {
         request.token.as_ref().map_or(Ok(()), |token| files::write(&self.token(), token.expose(), 0o600))
     }
 
+    pub fn pulse(&self) -> PathBuf {
+        self.work().join("pulse")
+    }
+
     pub fn join_note(&self) -> PathBuf {
         self.work().join("joining")
     }

@@ -193,9 +193,10 @@ impl Join {
         if !(receipt.exists() && kubelet::membership(&host.paths).is_ok_and(|found| found.is_some())) {
             self.attempt(machine, before.as_ref(), notes).await?;
         }
-        self.route.iter().try_for_each(|route| route::take(&host.paths, route))?;
         owned::sync(&host.paths)?;
         files::write(&receipt, recovery::identity(&host.paths), 0o600)?;
+        // Only now, since it writes kubelet.conf, whose date has vouched for the key so far.
+        self.route.iter().try_for_each(|route| route::take(&host.paths, route))?;
         let (cluster, local_settings) =
             (host.apiserver.kubelet_config().await.ok(), before.is_some() && self.local_settings);
         open_merge(host, before.as_ref().unwrap_or(&host.paths), cluster.as_ref(), local_settings)?
