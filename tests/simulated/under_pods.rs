@@ -5,16 +5,16 @@ use std::collections::BTreeSet;
 use nodeagent_fleet::{
     job::{
         JobSpec,
-        plans::{Goal, Sparing, Upgrade},
+        plans::{Goal, Restart, Sparing, Upgrade},
     },
     rollout::{Local, Pace},
 };
-use nodeagent_proto::Strategy;
+use nodeagent_proto::{ServiceAction, Strategy, Unit};
 use serde_json::{Value, json};
 
 use crate::{
     controller_world::World,
-    fleet::{Fleet, drive, gated, kill, pace, stages, upgrade},
+    fleet::{Fleet, drive, gated, kill, pace, reboot, stages, upgrade},
     job_world::run_as_the_cli,
 };
 
@@ -265,14 +265,23 @@ fn a_static_pod_that_a_new_kubelet_would_end_is_refused_with_a_drain_or_without(
             json!({"name": "db-w1", "namespace": "default", "annotations": {"kubernetes.io/config.mirror": "1"}});
         let spec = json!({"nodeName": "w1", "nodeSelector": {"tier": "db"}, "containers": []});
         fleet.objects.apply("pods", json!({"metadata": metadata, "spec": spec, "status": {"phase": "Running"}}));
-        for (tier, is_refused) in [("web", true), ("db", false)] {
+        let restart = |unit| JobSpec { kind: Restart { unit }.into(), ..upgrade() };
+        let is_refused = async |tier, work| {
             fleet.objects.apply("nodes", json!({"metadata": {"name": "w1", "labels": {"tier": tier}}}));
-            for work in [no_drain("1.31.9"), upgrade()] {
-                let planned = fleet.plan(work, Pace::default(), Local::default()).await.unwrap();
-                let refusal = planned.check_runnable().err().map(|(_, problem)| problem.detail);
-                assert_eq!(refusal.as_ref().map(|why| why.contains("default/db-w1")), is_refused.then_some(true));
-            }
+            let planned = fleet.plan(work, Pace::default(), Local::default()).await.unwrap();
+            let refusal = planned.check_runnable().err().map(|(_, problem)| problem.detail);
+            refusal.inspect(|why| assert!(why.contains("default/db-w1"), "{why}")).is_some()
+        };
+        for work in [no_drain("1.31.9"), upgrade(), reboot(), restart(Unit::Kubelet)] {
+            assert!(is_refused("web", work.clone()).await);
+            assert!(!is_refused("db", work).await);
         }
+        assert!(!is_refused("web", restart(Unit::Containerd)).await);
+
+        fleet.workers[0].host().services.act(Unit::Kubelet, ServiceAction::Stop).await.unwrap();
+        let status = json!({"conditions": [{"type": "Ready", "status": "False"}]});
+        fleet.objects.apply("nodes", json!({"metadata": {"name": "w1"}, "status": status}));
+        assert!(!is_refused("web", reboot()).await);
     });
 }
 

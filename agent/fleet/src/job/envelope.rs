@@ -56,6 +56,7 @@ pub enum Impact {
 pub enum Ending {
     /// Serving, with the kubelet that runs now.
     AsBefore,
+    /// Serving, with a kubelet that has started afresh.
     At(Version),
     /// Serving for the first time, with the DaemonSets of a node like it.
     Joined {
@@ -304,8 +305,9 @@ pub(super) async fn wrap(draft: &mut Draft, steps: Steps) -> Result<()> {
     } else {
         None
     };
-    // A node that a job has left out of service must still be brought back.
-    if impact >= Impact::TouchesNetwork && !own.steps.is_empty() && !is_leaving && !is_joining && !draft.holds_node {
+    let starts_kubelet = matches!(ending, Ending::At(_)) && impact > Impact::None && !own.steps.is_empty();
+    // A node that is out of service must still be brought back.
+    if starts_kubelet && draft.record.before.ready && !draft.holds_node {
         let pods = draft.pods().await?;
         let remedy = "put the label back, or change or remove that static pod's manifest";
         let refusal = unsuited(&draft.node, running_static(&pods)).map(|why| Problem::blocked(why, remedy));

@@ -231,7 +231,8 @@ impl Upkeep {
         if !is_upgraded {
             let restarts = due.activates || due.restarts_kubelet || must_reboot;
             let version = if restarts { draft.installed_version().await? } else { draft.running_version()? };
-            (steps.ending, steps.version_if_undone) = (Ending::At(version), Some(version));
+            steps.ending = if restarts { Ending::At(version) } else { Ending::AsBefore };
+            steps.version_if_undone = Some(version);
         }
         // Where an upgrade has no way back, the agent still undoes a part that fails, but the job undoes no other.
         let undoes = steps.version_if_undone.is_some();

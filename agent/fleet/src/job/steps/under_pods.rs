@@ -45,7 +45,7 @@ pub fn staying(pods: &[Pod]) -> impl Iterator<Item = &Pod> {
 
 /// Not even a drain moves these.
 pub fn running_static(pods: &[Pod]) -> impl Iterator<Item = &Pod> {
-    pods.iter().filter(|pod| is_mirror(pod) && phase(pod) == "Running")
+    pods.iter().filter(|pod| is_mirror(pod) && is_live(pod) && phase(pod) == "Running")
 }
 
 /// A kubelet that starts admits its pods afresh.
@@ -92,7 +92,9 @@ impl JobContext {
             let node = nodes::get(&cluster, &self.node).await?;
             let choosing = self.budget.cover.begin_choosing().await;
             let pods = nodes::pods(&cluster, &self.node).await?;
-            if let Some(why) = unsuited(&node, staying(&pods).chain(running_static(&pods))).filter(|_| is_reporting) {
+            // A new plan would drain the others, but could only refuse for these, and a sick node needs its rescue.
+            let statics = running_static(&pods).filter(|_| record.before.ready && !record.facts.follows_failure);
+            if let Some(why) = unsuited(&node, staying(&pods).chain(statics)).filter(|_| is_reporting) {
                 return Err(Problem::blocked(why, "put the label back, or run the same command, which plans again"));
             }
             let exposed =
