@@ -1,6 +1,6 @@
 """Keeps CLIENTS connections asking one agent without pause: ADDRESS CLIENTS SECONDS IDENTITY...
 
-Prints how many answers had each status. A connection that breaks, or an answer that is cut short, counts as "broken".
+Prints how many answers had each status. A connection that ends unannounced, or an answer that is cut short, counts as "broken".
 """
 
 import asyncio
@@ -23,7 +23,8 @@ def context(identity: str) -> ssl.SSLContext:
     return tls
 
 
-async def ask(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, call: str) -> str:
+async def ask(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, call: str) -> tuple[str, bool]:
+    """The answer's status, and whether it says that the connection ends."""
     body = "content-type: application/json\r\ncontent-length: 2\r\n\r\n{}" if call.startswith("POST") else "\r\n"
     writer.write(f"{call} HTTP/1.1\r\nhost: agent\r\n{body}".encode())
     status, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().strip().lower().split("\r\n")
@@ -33,7 +34,7 @@ async def ask(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, call: 
     else:
         while await reader.readexactly(int(await reader.readline(), 16) + 2) != b"\r\n":
             pass
-    return status.split()[1]
+    return status.split()[1], headers.get("connection") == "close"
 
 
 async def client(number: int, tls: ssl.SSLContext, until: float) -> None:
@@ -42,8 +43,12 @@ async def client(number: int, tls: ssl.SSLContext, until: float) -> None:
         for call in itertools.islice(itertools.cycle(CALLS), number % len(CALLS), None):
             if (asked := time.monotonic()) > until:
                 return writer.close()
-            answers[await asyncio.wait_for(ask(reader, writer, call), 15)] += 1
+            status, is_last = await asyncio.wait_for(ask(reader, writer, call), 15)
+            answers[status] += 1
             waits.append(time.monotonic() - asked)
+            if is_last:
+                writer.close()
+                reader, writer = await asyncio.open_connection(ADDRESS, 10280, ssl=tls)
     except (OSError, EOFError, ValueError, asyncio.TimeoutError) as error:
         print(repr(error), file=sys.stderr)
         answers["broken"] += 1
